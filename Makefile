@@ -1,0 +1,39 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 2242
+ARGS ?=
+PYTHON ?= python3
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: up install test test-slow test-gpu lint options-page
+
+up: $(INSTALLED)  ## Serve MODEL on PORT
+	@exec $(BIN)/cypris run "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+install: $(INSTALLED)  ## Create .venv and install into it
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Cypris needs Python 3.11 or newer: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+test: $(INSTALLED)  ## The quick CPU suite
+	$(BIN)/pytest -m 'not gpu and not slow'
+
+test-slow: $(INSTALLED)  ## Packaging, and compiling the kernels for each card
+	$(BIN)/pytest -m slow
+
+test-gpu: $(INSTALLED)  ## Kernels, models and graphs on a CUDA card
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA card was found")'
+	$(BIN)/pytest -m 'not slow' tests/kernels tests/workers tests/gpu
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+options-page: $(INSTALLED)  ## Rewrite docs/options.md from the typed config
+	$(BIN)/python -m cypris.cli.reference > docs/options.md

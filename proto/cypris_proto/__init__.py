@@ -1,0 +1,1 @@
+"""All that crosses a process boundary: config, messages and transports."""
