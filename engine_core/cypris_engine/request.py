@@ -1,0 +1,55 @@
+"""A request as the scheduler sees it: a few lengths, a row and its pages."""
+
+import time
+from array import array
+
+from cypris_proto.engine_messages import TokenRequest
+
+
+class Request:
+    """Invariant: scheduled <= len(tokens) + in_flight. The difference is the work that a step may take."""
+
+    def __init__(self, frontend: bytes, spec: TokenRequest) -> None:
+        self.frontend = frontend
+        self.id = spec.id
+        self.prompt_len = spec.prompt_len
+        self.max_len = spec.prompt_len + spec.max_tokens
+        self.sampling = spec.sampling
+        self.stop_tokens = frozenset(spec.stop_tokens)
+        self.cache_salt = spec.cache_salt
+        self.whole_spans = spec.whole_spans
+
+        self.tokens = array("i", spec.tokens)  # The prompt and the confirmed output.
+        self.in_flight = 0  # Tokens that steps under way will sample.
+        self.scheduled = 0  # Positions whose KV is written once those steps have run.
+        self.row: int | None = None
+        self.finished = False
+        # The next prompt position to report a score for; the first token has none.
+        self.next_scored = spec.prompt_len if spec.sampling.prompt_logprobs is None else 1
+
+        self.page_tables: list[list[int]] = []  # Per layer group. 0 stands for a page that was given back.
+        self.page_hashes: list[bytes] = []
+        self.published_pages = 0
+        self.cached_tokens = 0  # At the first admission.
+
+        self.arrived_at = time.monotonic()
+        self.admitted_at = 0.0
+        self.first_token_at = 0.0
+        self.last_token_at = 0.0
+
+    @property
+    def wanted(self) -> int:
+        """Tokens to compute before the next can be sampled; 0 once the last is on its way."""
+        length = len(self.tokens) + self.in_flight
+        return 0 if self.in_flight and length >= self.max_len else length - self.scheduled
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.next_scored < self.prompt_len
+
+    def cut_at_or_before(self, position: int) -> int:
+        """The nearest place where a chunk or a cache hit may end."""
+        for start, end in self.whole_spans:
+            if start < position < end:
+                return start
+        return position
