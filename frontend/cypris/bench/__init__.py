@@ -1,0 +1,1 @@
+"""`cypris bench`: times any OpenAI-compatible server with fixed, seeded workloads."""

@@ -1,0 +1,57 @@
+"""The workloads. Changing one makes its published figures incomparable.
+
+Prompts are token ids and the end token is ignored, so every server does the same work.
+"""
+
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+TOKEN_IDS = range(300, 30000)
+
+Body = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    users: int
+    requests_each: int
+    prompt: tuple[int, int]  # The fewest and the most tokens.
+    output: tuple[int, int]
+    shared_prefix: int = 0
+    sampling: Body = field(default_factory=lambda: {"temperature": 0})
+
+
+ROLEPLAY = {"temperature": 0.9, "top_p": 0.95, "top_k": 64, "min_p": 0.05, "repetition_penalty": 1.1}
+GPU_WORKLOADS = {
+    "single": Workload(1, 4, (128, 128), (256, 256)),
+    "chat": Workload(32, 4, (256, 1792), (64, 448)),
+    "saturate": Workload(256, 2, (128, 896), (64, 448)),
+    "long": Workload(1, 3, (16384, 16384), (64, 64)),
+    "prefix": Workload(64, 3, (64, 192), (128, 128), shared_prefix=4096),
+    "sampled": Workload(64, 2, (64, 192), (128, 384), sampling=ROLEPLAY),
+}
+WORKLOADS = {
+    **GPU_WORKLOADS,
+    "cpu-single": Workload(1, 3, (128, 128), (128, 128)),
+    "cpu-batch": Workload(8, 2, (64, 256), (64, 128)),
+}
+
+
+def scripts(workload: Workload, model: str, seed: str) -> list[list[Body]]:
+    """The requests that each user sends, one after another."""
+    rng = random.Random(seed)
+    prefix = rng.choices(TOKEN_IDS, k=workload.shared_prefix)
+
+    def request() -> Body:
+        return {
+            "model": model,
+            "prompt": prefix + rng.choices(TOKEN_IDS, k=rng.randint(*workload.prompt)),
+            "max_tokens": rng.randint(*workload.output),
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **workload.sampling,
+        }
+
+    return [[request() for _ in range(workload.requests_each)] for _ in range(workload.users)]

@@ -1,0 +1,1 @@
+"""The `cypris` command. Its modules import little at the top, so that --help is instant."""

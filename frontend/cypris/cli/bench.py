@@ -1,0 +1,40 @@
+"""`cypris bench` and `cypris bench checkpoint`."""
+
+import argparse
+import os
+
+from cypris.bench.workloads import GPU_WORKLOADS, WORKLOADS
+from cypris_proto.errors import StartupError
+from cypris_proto.launch import CheckpointLaunch
+from cypris_proto.process import Child
+
+
+def bench(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    if words[:1] == ["checkpoint"]:
+        return _write_checkpoint(words[1:])
+    parser.epilog = "cypris bench checkpoint --help tells how to write a model with random weights."
+    parser.add_argument("workloads", nargs="*", help=f"Any of {', '.join(WORKLOADS)}. Default: all but cpu-*.")
+    parser.add_argument("--port", type=int, default=2242, help="The server's port on this machine. Default: 2242.")
+    parser.add_argument("--url", help="The server's address, if it is elsewhere.")
+    parser.add_argument("--api-key", default=os.environ.get("CYPRIS_API_KEY"), help="Default: CYPRIS_API_KEY.")
+    parser.add_argument("--launch", metavar="COMMAND", help="Start the server, time its start-up, and stop it after.")
+    arguments = parser.parse_intermixed_args(words)
+    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
+        raise StartupError(f"there is no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
+    from cypris.bench.load import Target, run
+
+    url = (arguments.url or f"http://127.0.0.1:{arguments.port}").rstrip("/").removesuffix("/v1")
+    run(Target(url, arguments.api_key), arguments.workloads or list(GPU_WORKLOADS), arguments.launch)
+    return 0
+
+
+def _write_checkpoint(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "cypris bench checkpoint", description="Write seeded random weights in a real model's shape and format."
+    )
+    parser.add_argument("shape", help="llama-8b, qwen3-0.6b, qwen3-14b, qwen3-moe or tiny.")
+    parser.add_argument("folder")
+    parser.add_argument("--format", default="bf16", choices=["bf16", "gptq", "fp8"])
+    arguments = parser.parse_args(words)
+    launch = CheckpointLaunch("info", arguments.shape, arguments.folder, arguments.format)
+    return Child("checkpoint writer", "cypris_workers.random_checkpoint", launch).wait()

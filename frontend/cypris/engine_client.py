@@ -1,0 +1,132 @@
+"""A frontend's connection to the engine. When it breaks, open requests fail and it is made again."""
+
+import asyncio
+import itertools
+import logging
+from collections import deque
+from typing import Literal, Protocol
+
+import msgspec
+import zmq
+import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
+
+from cypris.errors import ApiError, EngineDownError
+from cypris.served_model import ServedModel
+from cypris_proto import engine_messages as messages
+from cypris_proto.launch import Endpoint
+from cypris_proto.zmq_link import connect_dealer
+
+RETRY_SECONDS = 1.0
+LAST_WORDS_SECONDS = 0.05
+METRICS_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Receiver(Protocol):
+    def receive(self, output: messages.Output) -> None: ...
+
+    def fail(self, error: ApiError) -> None: ...
+
+
+class EngineClient:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.welcomed = asyncio.Event()  # Set by the first connection.
+        self._endpoint = endpoint
+        self._context = zmq.asyncio.Context()
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._link: tuple[zmq.asyncio.Socket, ServedModel] | None = None
+        self._outage = "the engine has not answered yet"
+        self._ids = itertools.count()
+        self._receivers: dict[int, Receiver] = {}
+        self._metrics_replies: deque[asyncio.Future[bytes]] = deque()
+
+    def require_model(self) -> ServedModel:
+        """Raises while the engine is away."""
+        if self._link is None:
+            raise EngineDownError(self._outage)
+        return self._link[1]
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def submit(self, model: ServedModel, requests: list[messages.TokenRequest], receiver: Receiver) -> None:
+        if model is not self.require_model():
+            raise EngineDownError("the engine restarted while the request was being read")
+        self._receivers.update(dict.fromkeys((request.id for request in requests), receiver))
+        self._send(messages.Submit(requests))
+
+    def abort(self, ids: list[int], reason: Literal["abort", "stop"]) -> None:
+        if running := [request_id for request_id in ids if self._receivers.pop(request_id, None)]:
+            self._send(messages.Abort(running, reason))
+
+    async def metrics(self) -> bytes:
+        self.require_model()
+        reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._metrics_replies.append(reply)
+        self._send(messages.MetricsQuery())
+        try:
+            return await asyncio.wait_for(reply, METRICS_SECONDS)
+        except TimeoutError:
+            raise EngineDownError(f"the engine did not answer in {METRICS_SECONDS:.0f} s") from None
+
+    def drop(self, reason: str) -> None:
+        """Fail all that is open, and refuse more until the next connection."""
+        receivers = set(self._receivers.values())
+        self.abort(list(self._receivers), "abort")
+        self._link, self._outage = None, reason
+        for receiver in receivers:
+            receiver.fail(EngineDownError(reason))
+        while self._metrics_replies:
+            if not (reply := self._metrics_replies.popleft()).done():
+                reply.set_exception(EngineDownError(reason))
+
+    async def run(self) -> None:
+        while True:
+            # A new socket each time, so that nothing queued for one engine reaches its successor.
+            with self._context.socket(zmq.DEALER) as dealer, dealer.get_monitor_socket() as monitor:
+                connect_dealer(dealer, self._endpoint)
+                tasks = [asyncio.create_task(self._converse(dealer)), asyncio.create_task(self._watch(monitor))]
+                try:
+                    reason = await next(asyncio.as_completed(tasks))
+                    if reason != self._outage and not self._endpoint.temporary:  # Else the supervisor says it.
+                        log.warning("No engine at %s: %s. Trying again.", self._endpoint.address, reason)
+                    self.drop(reason)
+                finally:
+                    for task in tasks:
+                        task.cancel()
+                    dealer.disable_monitor()
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _converse(self, dealer: zmq.asyncio.Socket) -> str:
+        decode = msgspec.msgpack.Decoder(messages.ToFrontend).decode
+        await dealer.send(self._encode(messages.Hello(messages.PROTOCOL_VERSION)))
+        while True:
+            match decode(await dealer.recv()):
+                case messages.Outputs(outputs):
+                    for output in outputs:
+                        if receiver := (self._receivers.pop if output.finish else self._receivers.get)(output.id, None):
+                            receiver.receive(output)
+                case messages.MetricsReply(exposition):
+                    if self._metrics_replies and not (reply := self._metrics_replies.popleft()).done():
+                        reply.set_result(exposition)
+                case messages.Welcome() as welcome:
+                    self._link = dealer, await asyncio.to_thread(ServedModel, welcome)
+                    self._outage = ""
+                    if self.welcomed.is_set():
+                        log.info("The engine is back.")
+                    self.welcomed.set()
+                case messages.Goodbye(reason):
+                    return reason
+
+    async def _watch(self, monitor: zmq.asyncio.Socket) -> str:
+        shook_hands = False
+        while (event := parse_monitor_message(await monitor.recv_multipart())["event"]) != zmq.EVENT_DISCONNECTED:
+            shook_hands |= event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        await asyncio.sleep(LAST_WORDS_SECONDS)  # A Goodbye, which says why, may still be unread.
+        return "the engine has stopped" if shook_hands else "the engine refused the connection; check --engine-key"
+
+    def _send(self, message: messages.ToEngine) -> None:
+        if self._link:
+            self._link[0].send(self._encode(message), zmq.NOBLOCK)

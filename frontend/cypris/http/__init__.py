@@ -1,0 +1,1 @@
+"""The HTTP server that every API dialect is mounted on."""

@@ -1,0 +1,95 @@
+"""A frontend's process."""
+
+import asyncio
+import gc
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+from cypris.engine_client import EngineClient
+from cypris.http import replies
+from cypris.http.app import build_app
+from cypris.served_model import ServedModel
+from cypris_proto.config import HttpConfig
+from cypris_proto.errors import StartupError
+from cypris_proto.launch import FrontendLaunch
+from cypris_proto.process import Parent, run_child
+
+KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep theirs, so that they are the ones to close.
+CLOSING_SECONDS = 2
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, engine: EngineClient, on_listening: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._engine, self._on_listening = engine, on_listening
+        self._loop = asyncio.get_running_loop()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            for listener in sockets or []:
+                listener.listen(self.config.backlog)
+        except OSError as error:
+            raise StartupError(f"another program took the port while the model loaded: {error.strerror}") from None
+        await super().startup(sockets)
+        self._on_listening()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._loop.call_soon_threadsafe(self._engine.drop, "the server is shutting down")
+        super().handle_exit(sig, frame)
+
+
+async def _serve(launch: FrontendLaunch, parent: Parent) -> None:
+    http, listener = launch.http, socket.socket(fileno=launch.listener_fd)
+    engine = EngineClient(launch.endpoint)
+    config = uvicorn.Config(
+        build_app(engine, http),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        root_path=http.root_path.rstrip("/"),
+        ssl_keyfile=http.ssl_keyfile,
+        ssl_certfile=http.ssl_certfile,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=CLOSING_SECONDS,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise StartupError(f"cannot load --ssl-certfile and --ssl-keyfile: {error}") from None
+
+    async def listen() -> None:
+        # Not before: a connection would otherwise go to a frontend that cannot serve it yet.
+        await engine.welcomed.wait()
+        line = _ready_line(engine.require_model(), http, listener.getsockname()[1])
+        gc.freeze()
+        await _Server(config, engine, lambda: parent.report_ready(line)).serve([listener])
+
+    await next(asyncio.as_completed([engine.run(), listen()]))
+
+
+def _ready_line(model: ServedModel, http: HttpConfig, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http.host, http.host)
+    url = f"{'https' if http.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    route, body = "completions", '{"prompt": "Hello", "max_tokens": 64}'
+    if model.prompts.template.usable:
+        route, body = "chat/completions", '{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}'
+    key = ' -H "Authorization: Bearer $KEY"' if http.api_keys else ""
+    return (
+        f"Cypris is ready at {url}, serving {model.names[0]} with {model.max_model_len} tokens of context. Try:\n"
+        f"  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'"
+    )
+
+
+def main(launch: FrontendLaunch, parent: Parent) -> None:
+    replies.log.disabled = launch.http.disable_log_requests
+    uvloop.run(_serve(launch, parent))
+
+
+if __name__ == "__main__":
+    run_child("frontend", FrontendLaunch, main)

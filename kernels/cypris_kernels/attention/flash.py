@@ -1,0 +1,120 @@
+"""The loop that both attention kernels run: online softmax over tiles of one KV head's pages."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cypris_kernels import card
+from cypris_kernels.attention.tiles import Heads, Tile
+from cypris_kernels.paged import PagedKV
+
+# The running maximum starts finite, so that a row which has seen no position yields zeros and not NaN.
+LOWEST = tl.constexpr(-1e30)
+
+
+class Softmax(NamedTuple):
+    """Per row of a tile: the weighted sum of values, the sum of weights, and the score that both are relative to."""
+
+    total: tl.tensor
+    mass: tl.tensor
+    peak: tl.tensor
+
+
+class Context(NamedTuple):
+    """One sequence's KV for one head."""
+
+    k: tl.tensor  # The head's part of page 0.
+    v: tl.tensor
+    pages: tl.tensor  # The sequence's page table.
+    earliest: tl.tensor  # The first position that any row of the tile sees.
+    scale: tl.tensor
+
+
+class Layout(NamedTuple):
+    BLOCK_N: tl.constexpr
+    KV_HEADS: tl.constexpr
+    HEAD_SIZE: tl.constexpr
+    PAGE: tl.constexpr
+    WINDOW: tl.constexpr
+
+
+def heads_of(queries: Tensor, cache: PagedKV) -> Heads:
+    return Heads(queries.shape[1], cache.keys.shape[1], queries.shape[2], queries.element_size())
+
+
+def shared_arguments(scale: float, cache: PagedKV, heads: Heads, tile: Tile) -> dict[str, Any]:
+    return {
+        "keys": cache.keys,
+        "values": cache.values,
+        "page_table": cache.page_table,
+        "table_stride": cache.page_table.stride(0),
+        "scale": scale * math.log2(math.e),  # The kernels use base 2.
+        "KV_HEADS": heads.kv,
+        "GROUP": heads.group,
+        "HEAD_SIZE": heads.size,
+        "PAGE": cache.keys.shape[2],
+        "WINDOW": cache.window or 0,
+        "BLOCK_M": tile.rows,
+        "BLOCK_N": tile.positions,
+        "BLOCK_D": heads.padded_size,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        **card.early_launch(),
+    }
+
+
+@triton.jit
+def empty_softmax(ROWS: tl.constexpr, BLOCK_D: tl.constexpr) -> Softmax:
+    mass = tl.zeros([ROWS], tl.float32)
+    return Softmax(tl.zeros([ROWS, BLOCK_D], tl.float32), mass, mass + LOWEST)
+
+
+@triton.jit
+def attend(
+    softmax: Softmax,
+    q: tl.tensor,  # [rows, padded head size]
+    q_positions: tl.tensor,  # [rows]
+    context: Context,
+    start: tl.tensor,  # A multiple of BLOCK_N.
+    end: tl.tensor,
+    LAYOUT: tl.constexpr,
+    MASKED: tl.constexpr,  # If not, every row sees every position of every tile.
+) -> Softmax:
+    BLOCK_N: tl.constexpr = LAYOUT.BLOCK_N
+    HEAD_SIZE: tl.constexpr = LAYOUT.HEAD_SIZE
+    PAGE: tl.constexpr = LAYOUT.PAGE
+    PAGE_STRIDE: tl.constexpr = LAYOUT.KV_HEADS * PAGE * HEAD_SIZE
+    total, mass, peak = softmax
+    steps, lanes = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
+    upcoming = tl.load(context.pages + start // PAGE, start < end, 0)
+    for first in range(start, end, BLOCK_N):
+        positions = first + steps
+        if BLOCK_N <= PAGE:
+            page = upcoming.to(tl.int64)
+            upcoming = tl.load(context.pages + (first + BLOCK_N) // PAGE, first + BLOCK_N < end, 0)
+            offsets = page * PAGE_STRIDE + first % PAGE * HEAD_SIZE + (steps[:, None] * HEAD_SIZE + lanes)
+        else:
+            page = tl.load(context.pages + positions // PAGE, positions < end, 0).to(tl.int64)
+            offsets = page[:, None] * PAGE_STRIDE + ((steps % PAGE)[:, None] * HEAD_SIZE + lanes)
+
+        present = lanes < HEAD_SIZE
+        if MASKED:  # Slots outside the context may hold NaN, which a weight of zero would not cancel.
+            present &= ((positions >= context.earliest) & (positions < end))[:, None]
+        k, v = tl.load(context.k + offsets, present, 0.0), tl.load(context.v + offsets, present, 0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            visible = positions[None, :] <= q_positions[:, None]
+            if LAYOUT.WINDOW:
+                visible &= positions[None, :] > q_positions[:, None] - LAYOUT.WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * context.scale)
+        weights = tl.exp2(scores * context.scale - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return Softmax(total, mass, peak)

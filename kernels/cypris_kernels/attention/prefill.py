@@ -1,0 +1,79 @@
+"""Attention for runs of several tokens. A program takes one tile of tokens and one KV head."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cypris_kernels.attention.flash import Context, Layout, attend, empty_softmax, heads_of, shared_arguments
+from cypris_kernels.attention.tiles import prefill_tile
+from cypris_kernels.card import await_inputs
+from cypris_kernels.paged import PagedKV, Tokens
+
+# Each run may end in a part-filled tile. The grid allows for this many, since idle programs are not
+# free; with more runs than that, programs take several items each.
+EXPECTED_RUNS = 8
+
+
+def prefill_attention(
+    out: Tensor, queries: Tensor, scale: float, tokens: Tokens, cache: PagedKV, items: Tensor
+) -> None:
+    heads = heads_of(queries, cache)
+    tile = prefill_tile(heads)
+    programs = min(len(items), len(queries) // (tile.rows // heads.group) + EXPECTED_RUNS)
+    _prefill[(heads.kv, programs)](
+        out, queries, tokens.positions, items, len(items) - 1, **shared_arguments(scale, cache, heads, tile)
+    )
+
+
+@triton.jit(do_not_specialize=["last_item", "table_stride"])
+def _prefill(
+    out: tl.tensor,
+    queries: tl.tensor,
+    positions: tl.tensor,
+    items: tl.tensor,
+    last_item: int,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW)
+    kv_head, item = tl.program_id(0), tl.program_id(1)
+    count = tl.load(items + 4 * item + 2)
+    await_inputs(EARLY)
+    while count > 0:
+        first_token, row = tl.load(items + 4 * item), tl.load(items + 4 * item + 1)
+        first_position = tl.load(positions + first_token)
+        token, member = tl.arange(0, BLOCK_M) // GROUP, tl.arange(0, BLOCK_M) % GROUP
+        lanes = tl.arange(0, BLOCK_D)[None, :]
+        head = (first_token + token).to(tl.int64) * (KV_HEADS * GROUP) + kv_head * GROUP + member
+        offsets = head[:, None] * HEAD_SIZE + lanes
+        inside = (token < count)[:, None] & (lanes < HEAD_SIZE)
+        q = tl.load(queries + offsets, inside, 0.0)
+        q_positions = first_position + tl.minimum(token, count - 1)
+
+        earliest = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW else 0
+        part, pages = kv_head * PAGE * HEAD_SIZE, page_table + row * table_stride
+        context = Context(keys + part, values + part, pages, earliest, scale)
+        softmax = empty_softmax(BLOCK_M, BLOCK_D)
+        # Tiles that every row sees whole lie between `clear` and `diagonal`, and need no mask.
+        clear, diagonal, end = 0, (first_position + 1) // BLOCK_N * BLOCK_N, first_position + count
+        if WINDOW:
+            clear = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), BLOCK_N) * BLOCK_N, diagonal)
+            softmax = attend(softmax, q, q_positions, context, earliest // BLOCK_N * BLOCK_N, clear, LAYOUT, True)
+        softmax = attend(softmax, q, q_positions, context, clear, diagonal, LAYOUT, False)
+        softmax = attend(softmax, q, q_positions, context, diagonal, end, LAYOUT, True)
+        tl.store(out + offsets, softmax.total / softmax.mass[:, None], inside)
+
+        item = tl.minimum(item + tl.num_programs(1), last_item)
+        count = tl.load(items + 4 * item + 2)

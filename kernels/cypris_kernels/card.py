@@ -1,0 +1,47 @@
+"""What kernels need to know about the card, and programmatic dependent launch."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@dataclass(frozen=True)
+class Card:
+    multiprocessors: int
+    shared_bytes: int  # The most that one program may take.
+    hopper: bool  # sm_90 or later: it can start a kernel while the one before is still running.
+
+
+RTX_3090 = Card(multiprocessors=82, shared_bytes=99 * 1024, hopper=False)
+
+
+@functools.cache
+def current() -> Card:
+    """The card in use. With none, as under Triton's interpreter, the most modest one that we support."""
+    if not torch.cuda.is_available():
+        return RTX_3090
+    properties = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+    hopper = torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0)
+    return Card(properties["multiprocessor_count"], properties["max_shared_mem"], hopper)
+
+
+def early_launch() -> dict[str, bool]:
+    """Launch arguments for a kernel that calls `await_inputs`."""
+    return {"EARLY": True, "launch_pdl": True} if current().hopper else {"EARLY": False}
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Let the next kernel start, then wait for all earlier ones.
+
+    Every program must call this. Before it, a program may write nothing, and may read only what no
+    kernel of this package writes: weights, positions, page tables and work lists. Anything else is a
+    silent race.
+    """
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -1,0 +1,5 @@
+"""Sampling steps, applied in turn to `scores`: [samples, vocabulary] float32.
+
+Settings live in per-row tables on the device, and `rows` ([samples] int32) says which row each line
+of `scores` belongs to. A program whose row has a step switched off ends at once.
+"""

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from cypris_kernels.linear import linear, linear_reference, linear_triton
+from cypris_kernels.linear.tiles import LinearTile
+from tests.support.compare import assert_lines_close
+
+
+def operands(tokens, outputs, inputs, dtype):
+    return torch.randn(tokens, inputs).to(dtype), (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+
+
+TILES = [LinearTile(1, 8, 256, 4, 1, 128), LinearTile(16, 32, 128, 4, 3, 256), LinearTile(32, 64, 64, 4, 3, 64, 4)]
+
+
+@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(128, 256), (202, 576)])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_kernel(tile, outputs, inputs, gated, with_bias, half):
+    x, weight = operands(max(1, tile.tokens - 3), outputs, inputs, half)
+    bias = torch.randn(outputs).to(half) if with_bias else None
+    expected = linear_reference(x.float(), weight.float(), bias.float() if with_bias else None, gated)
+    assert_lines_close(linear_triton(x, weight, bias, gated, tile), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "gated"), [(6144, 4096, False), (1024, 3072, False), (37888, 3584, True)]
+)
+def test_whatever_is_chosen_for_a_size(outputs, inputs, gated, half, any_card):
+    for tokens in (1, 16, 17, 48, 64, 100, 300):
+        x, weight = operands(tokens, outputs, inputs, half)
+        assert_lines_close(linear(x, weight, gated=gated), linear_reference(x.float(), weight.float(), None, gated))

@@ -1,0 +1,81 @@
+"""Compiles every kernel for a card that is not there: python -m tests.support.compile_for CARD."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from cypris_kernels import card
+from cypris_kernels.activation import silu_gate_triton
+from cypris_kernels.attention import paged_attention_triton
+from cypris_kernels.linear import linear_triton
+from cypris_kernels.linear.tiles import linear_tile
+from cypris_kernels.norm import add_rms_norm_triton
+from cypris_kernels.rope import HeadNorm, rope_and_store_triton
+from cypris_kernels.sampling.bias import Biases, add_bias_triton
+from cypris_kernels.sampling.penalties import penalize_and_scale_triton
+from cypris_kernels.sampling.pick import History, pick_triton
+from cypris_kernels.sampling.truncate import truncate_triton
+from tests.support.paged import paged_step
+
+CARDS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), card.Card(108, 163 * 1024, hopper=False)),
+    "sm_86": (GPUTarget("cuda", 86, 32), card.RTX_3090),
+    "sm_89": (GPUTarget("cuda", 89, 32), card.Card(128, 99 * 1024, hopper=False)),
+    "sm_90": (GPUTarget("cuda", 90, 32), card.Card(132, 227 * 1024, hopper=True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), card.Card(304, 64 * 1024, hopper=False)),
+}
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def compile_instead_of_launching(name):
+    """Returns the list that the compiled kernels are added to."""
+    target, pretended = CARDS[name]
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    card.current = lambda: pretended
+    compiled = []
+    JITFunction.__getitem__ = lambda kernel, grid: (
+        lambda *arguments, **options: compiled.append(kernel.warmup(*arguments, grid=grid, **options))
+    )
+    return compiled
+
+
+def launch_everything():
+    half = torch.bfloat16
+    shapes = [(32, 8, 128, half, 64, None), (9, 3, 64, torch.float16, 16, 100), (8, 4, 256, half, 64, None)]
+    for heads, kv_heads, size, dtype, page_size, window in [*shapes, (4, 2, 128, torch.float32, 64, None)]:
+        step = paged_step([(1, 9), (4, 4)], heads, kv_heads, size, dtype, page_size, window)
+        paged_attention_triton(step.queries, 0.1, step.tokens, step.cache, step.work)
+        qkv, gain = torch.empty(5, (heads + 2 * kv_heads) * size, dtype=dtype), torch.empty(size, dtype=dtype)
+        norm = HeadNorm(gain, gain, 0.1) if window else None
+        rope_and_store_triton(qkv, torch.empty(9, size), norm, step.tokens, step.cache)
+
+    x = torch.empty(1, 4096, dtype=half)
+    add_rms_norm_triton(x, x, x[0], 0.1)
+    silu_gate_triton(x)
+    for outputs, inputs, gated in [(6144, 4096, False), (4096, 14336, False), (28672, 4096, True), (1024, 2048, False)]:
+        weight = torch.empty(outputs, inputs, dtype=half)
+        for tokens in (1, 32, 64, 128):
+            if tile := linear_tile(tokens, weight, gated):
+                linear_triton(torch.empty(tokens, inputs, dtype=half), weight, None, gated, tile)
+
+    scores, ints = torch.empty(1, 128256), torch.empty(1, 1024, dtype=torch.int32)
+    add_bias_triton(scores, ints, Biases(ints, ints, scores))
+    penalize_and_scale_triton(scores, ints, scores, ints)
+    truncate_triton(scores, ints, scores)
+    pick_triton(ints, scores, ints, ints.long(), History(ints, ints, ints))
+
+
+if __name__ == "__main__":
+    kernels = compile_instead_of_launching(sys.argv[1])
+    launch_everything()
+    for kernel in kernels:
+        print(kernel.name, kernel.metadata.shared)

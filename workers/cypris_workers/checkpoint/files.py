@@ -1,0 +1,73 @@
+"""Finds a model's files, downloading only those that are asked for."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cypris_proto.errors import StartupError
+
+SMALL_FILES = ["*config.json", "*.index.json", "*token*.json", "chat_template.*"]
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder, or a model id on the Hugging Face hub."""
+
+    name: str
+    revision: str | None = None
+    download_dir: str | None = None
+
+    def fetch(self, patterns: list[str]) -> Path:
+        """A folder that holds the matching files, if the model has any."""
+        local = Path(self.name).expanduser()
+        if local.is_dir():
+            return local
+        if local.exists():
+            raise StartupError(f"{self.name} is a file: give the folder that holds config.json and the safetensors")
+        if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
+            raise StartupError(f"the folder {os.path.abspath(local)} does not exist")
+        return self._download(patterns)
+
+    def _download(self, patterns: list[str]) -> Path:
+        from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder does not need it.
+
+        try:
+            folder = snapshot_download(
+                self.name, revision=self.revision, cache_dir=self.download_dir, allow_patterns=patterns
+            )
+        except errors.GatedRepoError:
+            raise StartupError(f"{self.name} is gated: accept its terms on the hub and set HF_TOKEN") from None
+        except errors.RevisionNotFoundError:
+            raise StartupError(f"{self.name} has no revision {self.revision!r}") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise StartupError(f"{self.name} is neither a folder nor a model that the hub shows to you") from None
+        except Exception as error:  # The hub's HTTP library, and so its errors, vary by release.
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise StartupError(f"{self.name} is not a folder, and downloading it failed: {cause}") from None
+        return Path(folder)
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 with or without a byte order mark, or the UTF-16 that Windows tools write. Line ends become \\n."""
+    try:
+        with path.open("rb") as file:
+            wide = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
+        return path.read_text("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise StartupError(f"{path} is not UTF-8 text") from None
+
+
+def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        contents = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(contents, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return contents

@@ -1,0 +1,15 @@
+"""The few sizes that steps are padded to on a GPU, so that each has a graph."""
+
+from bisect import bisect_left
+
+
+class Buckets:
+    def __init__(self, largest: int, smallest: int = 1, grain: int = 16) -> None:
+        """Sizes double up to `grain`, then grow by it, or by an eighth when that is more."""
+        self.sizes = [min(smallest, largest)]
+        while (size := self.sizes[-1]) < largest:
+            eighth = 2 ** (size.bit_length() - 1) // 8
+            self.sizes.append(min(largest, size + max(min(size, grain), eighth)))
+
+    def fit(self, size: int) -> int:
+        return self.sizes[bisect_left(self.sizes, size)]

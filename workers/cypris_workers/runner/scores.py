@@ -1,0 +1,95 @@
+"""Log-probabilities of sampled and of prompt tokens, from the raw logits, for the rows that ask."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cypris_proto.sampling import TokenScore
+from cypris_proto.worker_messages import NewRow, PromptScores, Step
+from cypris_workers.runner.rows import Rows
+from cypris_workers.runner.transfer import download, to_device
+
+LINES_AT_ONCE = 64  # Bounds the memory: a line is as long as the vocabulary.
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+class _Lines:
+    """The scores of some lines of logits, on their way to the host."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, top: int) -> None:
+        logprobs = logits.log_softmax(dim=1, dtype=torch.float32).nan_to_num_(LOWEST_LOGPROB, neginf=LOWEST_LOGPROB)
+        chosen = logprobs.gather(1, tokens.long().clamp_(min=0)[:, None])[:, 0]
+        top_logprobs, top_ids = logprobs.topk(top, dim=1)
+        self._columns = [download(column) for column in (chosen, top_ids, top_logprobs)]
+
+    def read(self) -> list[TokenScore]:
+        return list(map(TokenScore, *(column.tolist() for column in self._columns)))
+
+
+@dataclass
+class PendingScores:
+    """Readable once the device has finished the step. Entries are indices into `Step.rows`."""
+
+    sampled: list[tuple[list[tuple[int, int]], _Lines]] = field(default_factory=list)  # (entry, top) per line
+    prompts: list[tuple[int, int, _Lines]] = field(default_factory=list)  # entry, first position
+
+    def read_sampled(self) -> dict[int, list[TokenScore]]:
+        return {
+            entry: [TokenScore(score.logprob, score.top_ids[:top], score.top_logprobs[:top])]
+            for askers, lines in self.sampled
+            for (entry, top), score in zip(askers, lines.read(), strict=True)
+        }
+
+    def read_prompts(self) -> dict[int, PromptScores]:
+        scores: dict[int, PromptScores] = {}
+        for entry, first, lines in self.prompts:
+            scores.setdefault(entry, PromptScores(first, [])).scores.extend(lines.read())
+        return scores
+
+
+class Scorer:
+    def __init__(self, rows: Rows, logits_of: Callable[[Tensor], Tensor]) -> None:
+        self._rows, self._logits_of = rows, logits_of
+        self._sampled_top: dict[int, int] = {}  # By row.
+        self._prompts: dict[int, tuple[int, int]] = {}  # By row: top, and the prompt's length.
+
+    def add(self, new_rows: list[NewRow]) -> None:
+        for new in new_rows:
+            self._sampled_top.pop(new.row, None)
+            self._prompts.pop(new.row, None)
+            if new.sampling.logprobs is not None:
+                self._sampled_top[new.row] = new.sampling.logprobs
+            if new.sampling.prompt_logprobs is not None:
+                self._prompts[new.row] = (new.sampling.prompt_logprobs, new.prompt_len)
+
+    def score(self, step: Step, hidden: Tensor, logits: Tensor, picked: Tensor) -> PendingScores:
+        """hidden has a line per token of the step; logits and picked have one per sampling row."""
+        pending = PendingScores()
+        if not self._sampled_top.keys().isdisjoint(step.rows):
+            self._score_sampled(step, logits, picked, pending)
+        if not self._prompts.keys().isdisjoint(step.rows):
+            self._score_prompts(step, hidden, pending)
+        return pending
+
+    def _score_sampled(self, step: Step, logits: Tensor, picked: Tensor, pending: PendingScores) -> None:
+        entries = [entry for entry, samples in enumerate(step.samples) if samples]
+        asking = [line for line, entry in enumerate(entries) if step.rows[entry] in self._sampled_top]
+        for first in range(0, len(asking), LINES_AT_ONCE):
+            lines = asking[first : first + LINES_AT_ONCE]
+            askers = [(entries[line], self._sampled_top[step.rows[entries[line]]]) for line in lines]
+            index = to_device(np.array(lines), logits.device)
+            pending.sampled.append((askers, _Lines(logits[index], picked[index], max(top for _, top in askers))))
+
+    def _score_prompts(self, step: Step, hidden: Tensor, pending: PendingScores) -> None:
+        for entry, (row, own) in enumerate(zip(step.rows, hidden[: sum(step.counts)].split(step.counts), strict=True)):
+            if row not in self._prompts:
+                continue
+            top, prompt_len = self._prompts[row]
+            first = int(self._rows.length_bounds[row]) - len(own) + 1  # A token's logits score the next token.
+            for start in range(first, min(first + len(own), prompt_len), LINES_AT_ONCE):
+                end = min(start + LINES_AT_ONCE, first + len(own), prompt_len)
+                logits = self._logits_of(own[start - first : end - first].clone())  # The clone is aligned.
+                pending.prompts.append((entry, start, _Lines(logits, self._rows.tokens[row, start:end], top)))
