@@ -6,7 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: up install test test-slow test-gpu lint options-page
+.PHONY: up install test test-slow test-gpu lint tiles options-page
 
 up: $(INSTALLED)  ## Serve MODEL on PORT
 	@exec $(BIN)/cypris run "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -34,6 +34,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+tiles: $(INSTALLED)  ## Measure the kernels' tiles on this machine's card
+	$(BIN)/python -m cypris_kernels.tuning
 
 options-page: $(INSTALLED)  ## Rewrite docs/options.md from the typed config
 	$(BIN)/python -m cypris.cli.reference > docs/options.md

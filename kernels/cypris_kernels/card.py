@@ -11,12 +11,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @dataclass(frozen=True)
 class Card:
+    architecture: str
     multiprocessors: int
     shared_bytes: int  # The most that one program may take.
-    hopper: bool  # sm_90 or later: it can start a kernel while the one before is still running.
+
+    @property
+    def hopper(self) -> bool:
+        """Later architectures have its features too, but none of them has been measured."""
+        return self.architecture == "sm_90"
 
 
-RTX_3090 = Card(multiprocessors=82, shared_bytes=99 * 1024, hopper=False)
+RTX_3090 = Card("sm_86", multiprocessors=82, shared_bytes=99 * 1024)
 
 
 @functools.cache
@@ -24,9 +29,10 @@ def current() -> Card:
     """The card in use. With none, as under Triton's interpreter, the most modest one that we support."""
     if not torch.cuda.is_available():
         return RTX_3090
-    properties = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
-    hopper = torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0)
-    return Card(properties["multiprocessor_count"], properties["max_shared_mem"], hopper)
+    driver = triton.runtime.driver.active
+    target, properties = driver.get_current_target(), driver.utils.get_device_properties(torch.cuda.current_device())
+    architecture = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+    return Card(architecture, properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
 def early_launch() -> dict[str, bool]:
@@ -45,3 +51,17 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     if EARLY:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, ELEMENTS: tl.constexpr) -> None:
+    """Ask the L2 cache for a run of memory, aligned to 16 bytes. Hopper only; safe before `await_inputs`."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
+        "@first cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r",
+        [start.to(tl.int64), ELEMENTS * start.dtype.element_ty.primitive_bitwidth // 8],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.gpu
 SIZES = Sizes(max_model_len=2048, rows=48, step_tokens=512, page_size=64, pages=400)
 RNG = random.Random(0)
 PROMPTS = [RNG.choices(range(300, 30000), k=length) for length in [700, 1, 130, *RNG.choices(range(2, 200), k=45)]]
+SHARING = [PROMPTS[0] + prompt for prompt in PROMPTS[1:20]]
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +36,16 @@ def folder(tmp_path_factory):
 def test_logits_agree_with_transformers_within_bf16_error(folder):
     engine, scored = LocalEngine(folder, SIZES), Sampling(temperature=0, logprobs=64, prompt_logprobs=64)
     results = engine.generate(PROMPTS[:24], 24, scored)[:3] + engine.generate([PROMPTS[2]], 64, scored)
+    results += engine.generate(SHARING, 64, Sampling(temperature=0, logprobs=64))[-1:]
     del engine
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
     rounded = [reference_logprobs(reference, result.tokens) for result in results]
     reference.float()
     for result, theirs in zip(results, rounded, strict=True):
         exact = reference_logprobs(reference, result.tokens)
-        our_error, their_error = (e.square().mean().sqrt() for e in (result.errors_against(exact), theirs - exact))
+        our_error, their_error = (
+            e.square().mean().sqrt() for e in (result.errors_against(exact), (theirs - exact)[-len(result.scores) :])
+        )
         print(f"RMS logprob error against float32: ours {our_error:.4f}, transformers' bfloat16 {their_error:.4f}")
         assert our_error < 1.25 * their_error
 
@@ -57,6 +61,6 @@ def test_graph_replay_agrees_with_eager_and_nothing_compiles_once_warm(folder, m
             patch.setattr(
                 triton.knobs.runtime, "jit_post_compile_hook", lambda **kernel: compiled.append(kernel["repr"])
             )
-            runs.append(engine.generate(PROMPTS, 40, samplings) + engine.generate(PROMPTS[:1], 40, samplings[0]))
+            runs.append(engine.generate(PROMPTS, 40, samplings) + engine.generate(SHARING, 40, samplings[0]))
     assert runs[0] == runs[1]
     assert not compiled

@@ -28,7 +28,7 @@ def check(sequences, *shape, **options):
     expected = textbook(step, sequences)
     assert_lines_close(paged_attention_reference(step.queries, SCALE, step.tokens, step.cache), expected)
     assert_lines_close(paged_attention_triton(step.queries, SCALE, step.tokens, step.cache, step.work), expected)
-    assert not step.work.decode.arrivals.any()
+    assert not step.work.arrivals.any()
     return step
 
 
@@ -51,11 +51,19 @@ def test_sliding_window_never_reads_what_lies_before_it(window, page_size, half)
 
 def test_a_long_context_is_split_and_merged(half):
     step = check([(1, 2500)], 4, 1, 128, half, page_size=64)
-    assert step.work.decode.items[0, 3] > 8
+    assert step.work.decode[0, 3] > 8
 
 
 def test_lengths_on_the_host_may_be_upper_bounds(half):
     check([(1, 3), (1, 70), (5, 9)], 4, 1, 128, half, page_size=64, slack=1000)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size", "page_size"), [(8, 1, 128, 64), (6, 2, 80, 16)])
+def test_prefixes_are_read_together(heads, kv_heads, head_size, page_size, half, any_card):
+    sequences = [(1, 1025 + 50 * index) for index in range(13)] + [(3, 20)]
+    prefixes = [([0, *range(4, 13)], 1024), ([1, 3], 256)]
+    step = check(sequences, heads, kv_heads, head_size, half, page_size=page_size, prefixes=prefixes)
+    assert sorted(set(step.work.decode[:, 4].tolist())) == [0, 256, 1024]
 
 
 def test_more_runs_than_programs(half):

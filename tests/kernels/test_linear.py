@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from cypris_kernels.linear import linear, linear_reference, linear_triton
+from cypris_kernels.linear import linear, linear_reference
+from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import LinearTile
 from tests.support.compare import assert_lines_close
 
@@ -10,7 +11,7 @@ def operands(tokens, outputs, inputs, dtype):
     return torch.randn(tokens, inputs).to(dtype), (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
 
 
-TILES = [LinearTile(1, 8, 256, 4, 1, 128), LinearTile(16, 32, 128, 4, 3, 256), LinearTile(32, 64, 64, 4, 3, 64, 4)]
+TILES = [LinearTile(1, 8, 256, 4, 1), LinearTile(16, 32, 128, 4, 3), LinearTile(32, 64, 64, 4, 3, 4)]
 
 
 @pytest.mark.parametrize("tile", TILES)

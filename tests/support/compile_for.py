@@ -10,7 +10,7 @@ from triton.runtime.jit import JITFunction
 from cypris_kernels import card
 from cypris_kernels.activation import silu_gate_triton
 from cypris_kernels.attention import paged_attention_triton
-from cypris_kernels.linear import linear_triton
+from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import linear_tile
 from cypris_kernels.norm import add_rms_norm_triton
 from cypris_kernels.rope import HeadNorm, rope_and_store_triton
@@ -21,11 +21,11 @@ from cypris_kernels.sampling.truncate import truncate_triton
 from tests.support.paged import paged_step
 
 CARDS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), card.Card(108, 163 * 1024, hopper=False)),
+    "sm_80": (GPUTarget("cuda", 80, 32), card.Card("sm_80", 108, 163 * 1024)),
     "sm_86": (GPUTarget("cuda", 86, 32), card.RTX_3090),
-    "sm_89": (GPUTarget("cuda", 89, 32), card.Card(128, 99 * 1024, hopper=False)),
-    "sm_90": (GPUTarget("cuda", 90, 32), card.Card(132, 227 * 1024, hopper=True)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), card.Card(304, 64 * 1024, hopper=False)),
+    "sm_89": (GPUTarget("cuda", 89, 32), card.Card("sm_89", 128, 99 * 1024)),
+    "sm_90": (GPUTarget("cuda", 90, 32), card.Card("sm_90", 132, 227 * 1024)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), card.Card("gfx942", 304, 64 * 1024)),
 }
 
 
@@ -52,7 +52,10 @@ def launch_everything():
     half = torch.bfloat16
     shapes = [(32, 8, 128, half, 64, None), (9, 3, 64, torch.float16, 16, 100), (8, 4, 256, half, 64, None)]
     for heads, kv_heads, size, dtype, page_size, window in [*shapes, (4, 2, 128, torch.float32, 64, None)]:
-        step = paged_step([(1, 9), (4, 4)], heads, kv_heads, size, dtype, page_size, window)
+        prefixes = [] if window else [([0, 1, 2], 4096)]
+        step = paged_step(
+            [(1, 4100)] * 3 + [(2, 2)], heads, kv_heads, size, dtype, page_size, window, prefixes=prefixes
+        )
         paged_attention_triton(step.queries, 0.1, step.tokens, step.cache, step.work)
         qkv, gain = torch.empty(5, (heads + 2 * kv_heads) * size, dtype=dtype), torch.empty(size, dtype=dtype)
         norm = HeadNorm(gain, gain, 0.1) if window else None

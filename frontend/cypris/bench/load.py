@@ -13,10 +13,20 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import aiohttp
 
-from cypris.bench.workloads import WORKLOADS, Body, scripts
+from cypris.bench.workloads import (
+    INTERRUPTION,
+    LIVE_STREAMS,
+    LONG_PROMPT,
+    SHORT_PROMPT,
+    WORKLOADS,
+    Body,
+    Workload,
+    scripts,
+)
 from cypris_proto.errors import StartupError
 
 START_SECONDS = 900
@@ -43,6 +53,7 @@ class Timing:
     first: float
     last: float
     tokens: int
+    longest_gap: float  # Between two chunks.
 
 
 def run(target: Target, names: list[str], command: str | None) -> None:
@@ -50,9 +61,32 @@ def run(target: Target, names: list[str], command: str | None) -> None:
         with _explained(target):
             model = json.loads(asyncio.run(_get(target, "/v1/models")))["data"][0]["id"]
         for name in names:
-            workload = WORKLOADS[name]
-            _measure(target, scripts(replace(workload, requests_each=1, output=(8, 8)), model, f"warm {name}"))
-            print(json.dumps({"workload": name, **_measure(target, scripts(workload, model, name))}), flush=True)
+            if name == INTERRUPTION:
+                with _explained(target):
+                    figures = asyncio.run(_interrupt(target, model))
+            else:
+                workload = WORKLOADS[name]
+                _measure(target, scripts(replace(workload, requests_each=1, output=(8, 8)), model, f"warm {name}"))
+                figures = _measure(target, scripts(workload, model, name))
+            print(json.dumps({"workload": name, **figures}), flush=True)
+
+
+async def _interrupt(target: Target, model: str) -> dict[str, float]:
+    async with target.session() as session:
+
+        async def play(workload: Workload, delay: float) -> list[Timing]:
+            users = scripts(workload, model, f"{INTERRUPTION} {delay}")
+            await asyncio.sleep(delay)
+            return await asyncio.gather(*(_send(session, target, body) for (body,) in users))
+
+        live, (long,), (short,) = await asyncio.gather(
+            play(LIVE_STREAMS, 0), play(LONG_PROMPT, 0.2), play(SHORT_PROMPT, 0.22)
+        )
+    return {
+        "longest_gap_ms": round(1e3 * max(timing.longest_gap for timing in live), 1),
+        "long_ttft_ms": round(1e3 * (long.first - long.sent), 1),
+        "short_ttft_ms": round(1e3 * (short.first - short.sent), 1),
+    }
 
 
 def _measure(target: Target, users: list[list[Body]]) -> dict[str, float]:
@@ -81,17 +115,18 @@ def _client(target: Target, users: list[list[Body]]) -> list[Timing]:
 
 
 async def _send(session: aiohttp.ClientSession, target: Target, body: Body) -> Timing:
-    sent, first, tokens = time.monotonic(), 0.0, 0
+    sent, arrivals, tokens = time.monotonic(), [], 0
     async with session.post(f"{target.url}/v1/completions", json=body) as response:
         await _require_success(response)
         async for line in response.content:
-            if not first and b'"text"' in line:
-                first = time.monotonic()
+            if b'"text"' in line:
+                arrivals.append(time.monotonic())
             if b'"completion_tokens"' in line:
                 tokens = json.loads(line.removeprefix(b"data:"))["usage"]["completion_tokens"]
     if tokens != body["max_tokens"]:
         raise StartupError(f"asked for {body['max_tokens']} tokens and got {tokens}: is the context long enough?")
-    return Timing(sent, first, time.monotonic(), tokens)
+    longest_gap = max((later - earlier for earlier, later in pairwise(arrivals)), default=0.0)
+    return Timing(sent, arrivals[0], time.monotonic(), tokens, longest_gap)
 
 
 async def _get(target: Target, path: str) -> bytes:

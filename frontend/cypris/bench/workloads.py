@@ -38,6 +38,13 @@ WORKLOADS = {
 }
 
 
+# Not a throughput: a long prompt arrives among live streams, with a short one just behind it.
+INTERRUPTION = "interruption"
+LIVE_STREAMS = Workload(16, 1, (128, 128), (256, 256))
+LONG_PROMPT = Workload(1, 1, (16384, 16384), (2, 2))
+SHORT_PROMPT = Workload(1, 1, (128, 128), (2, 2))
+
+
 def scripts(workload: Workload, model: str, seed: str) -> list[list[Body]]:
     """The requests that each user sends, one after another."""
     rng = random.Random(seed)

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from cypris.bench.workloads import GPU_WORKLOADS, WORKLOADS
+from cypris.bench.workloads import GPU_WORKLOADS, INTERRUPTION, WORKLOADS
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import CheckpointLaunch
 from cypris_proto.process import Child
@@ -12,15 +12,16 @@ from cypris_proto.process import Child
 def bench(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if words[:1] == ["checkpoint"]:
         return _write_checkpoint(words[1:])
+    known = [*WORKLOADS, INTERRUPTION]
     parser.epilog = "cypris bench checkpoint --help tells how to write a model with random weights."
-    parser.add_argument("workloads", nargs="*", help=f"Any of {', '.join(WORKLOADS)}. Default: all but cpu-*.")
+    parser.add_argument("workloads", nargs="*", help=f"Any of {', '.join(known)}. Default: the first six.")
     parser.add_argument("--port", type=int, default=2242, help="The server's port on this machine. Default: 2242.")
     parser.add_argument("--url", help="The server's address, if it is elsewhere.")
     parser.add_argument("--api-key", default=os.environ.get("CYPRIS_API_KEY"), help="Default: CYPRIS_API_KEY.")
     parser.add_argument("--launch", metavar="COMMAND", help="Start the server, time its start-up, and stop it after.")
     arguments = parser.parse_intermixed_args(words)
-    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
-        raise StartupError(f"there is no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
+    if unknown := [name for name in arguments.workloads if name not in known]:
+        raise StartupError(f"there is no workload {unknown[0]!r}: choose from {', '.join(known)}")
     from cypris.bench.load import Target, run
 
     url = (arguments.url or f"http://127.0.0.1:{arguments.port}").rstrip("/").removesuffix("/v1")

@@ -3,52 +3,62 @@
 The split that finishes last merges them all, in a fixed order, which saves a second launch.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from cypris_kernels import card
-from cypris_kernels.attention.flash import LOWEST, Context, Layout, attend, empty_softmax, heads_of, shared_arguments
-from cypris_kernels.attention.tiles import decode_tile
-from cypris_kernels.attention.work import DecodeWork
-from cypris_kernels.card import await_inputs
+from cypris_kernels.attention.flash import (
+    LOWEST,
+    Context,
+    Layout,
+    Parts,
+    attend,
+    common_arguments,
+    empty_softmax,
+    heads_of,
+)
+from cypris_kernels.attention.tiles import attention_tile
+from cypris_kernels.attention.work import Work
+from cypris_kernels.card import await_inputs, prefetch
 from cypris_kernels.paged import PagedKV, Tokens
 
 MOST_PROGRAMS_PER_MULTIPROCESSOR = 6  # Idle programs are not free; with more items, programs take several each.
+PREFETCHED_TILES = 0
 MERGED_ELEMENTS = 4096  # What one turn of the merge holds in registers.
 
 
 def decode_attention(
-    out: Tensor, queries: Tensor, scale: float, tokens: Tokens, cache: PagedKV, work: DecodeWork
+    out: Tensor, parts: Parts, queries: Tensor, scale: float, tokens: Tokens, cache: PagedKV, work: Work
 ) -> None:
     heads = heads_of(queries, cache)
-    items, padded_group = len(work.items), triton.next_power_of_2(heads.group)
-    _decode[(heads.kv, min(items, card.current().multiprocessors * MOST_PROGRAMS_PER_MULTIPROCESSOR // heads.kv + 1))](
+    padded_group = triton.next_power_of_2(heads.group)
+    most_programs = card.current().multiprocessors * MOST_PROGRAMS_PER_MULTIPROCESSOR // heads.kv + 1
+    _decode[(heads.kv, min(len(work.decode), most_programs))](
         out,
+        *parts,
         queries,
         tokens.positions,
-        work.items,
-        items - 1,
+        work.decode,
+        len(work.decode) - 1,
         work.arrivals,
-        queries.new_empty(items, heads.query, heads.size, dtype=torch.float32),
-        queries.new_empty(items, heads.query, dtype=torch.float32),
+        PREFETCH=PREFETCHED_TILES,
         BLOCK_GROUP=padded_group,
         BLOCK_SPLITS=max(1, MERGED_ELEMENTS // (padded_group * heads.padded_size)),
-        **shared_arguments(scale, cache, heads, decode_tile(heads)),
+        **common_arguments(scale, cache, heads, attention_tile("decode", heads)),
     )
 
 
 @triton.jit(do_not_specialize=["last_item", "table_stride"])
 def _decode(
     out: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
     queries: tl.tensor,
     positions: tl.tensor,
     items: tl.tensor,
     last_item: int,
     arrivals: tl.tensor,
-    partials: tl.tensor,  # [items, heads, head size]: each split's own result.
-    log_masses: tl.tensor,  # [items, heads]: the log2 of its weight.
     keys: tl.tensor,
     values: tl.tensor,
     page_table: tl.tensor,
@@ -64,20 +74,25 @@ def _decode(
     BLOCK_D: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
     LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW)
     kv_head, item = tl.program_id(0), tl.program_id(1)
-    row, token, split, splits, position = _read_item(items, item, positions)
+    token, row, split, splits, shared, first_slot, slots, position = _read_item(items, item, positions)
+    if EARLY and PREFETCH and BLOCK_N <= PAGE:
+        _, start, end = _span(position, split, tl.maximum(splits, 1), shared, LAYOUT)
+        for tile in tl.static_range(PREFETCH):
+            first = start + tile * BLOCK_N
+            if (splits > 0) & (first < end):
+                page = tl.load(page_table + row * table_stride + first // PAGE).to(tl.int64)
+                offset = ((page * KV_HEADS + kv_head) * PAGE + first % PAGE) * HEAD_SIZE
+                prefetch(keys + offset, BLOCK_N * HEAD_SIZE)
+                prefetch(values + offset, BLOCK_N * HEAD_SIZE)
     await_inputs(EARLY)
     while splits > 0:
-        earliest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW else 0
-        first_tile = earliest // BLOCK_N
-        tiles = position // BLOCK_N + 1 - first_tile
-        start = (first_tile + tiles * split // splits) * BLOCK_N
-        end = tl.minimum((first_tile + tiles * (split + 1) // splits) * BLOCK_N, position + 1)
-
+        earliest, start, end = _span(position, split, splits, shared, LAYOUT)
         member, lanes = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
         inside = (member < GROUP)[:, None] & (lanes < HEAD_SIZE)
         offsets = member[:, None] * HEAD_SIZE + lanes
@@ -89,22 +104,22 @@ def _decode(
         total, mass, peak = attend(softmax, q, q_positions, context, start, end, LAYOUT, True)
         mass = tl.where(mass == 0, 1.0, mass)  # An empty split; its peak keeps it out of the merge.
 
-        if splits == 1:
+        if slots == 1:
             tl.store(out + token_heads * HEAD_SIZE + offsets, total / mass[:, None], inside)
         else:
-            item_heads = item * HEADS + kv_head * GROUP
-            tl.store(partials + item_heads * HEAD_SIZE + offsets, total / mass[:, None], inside)
-            tl.store(log_masses + item_heads + member, peak + tl.log2(mass), member < GROUP)
+            first_heads = first_slot * HEADS + kv_head * GROUP
+            slot_heads = first_heads + (slots - splits + split) * HEADS
+            tl.store(partials + slot_heads * HEAD_SIZE + offsets, total / mass[:, None], inside)
+            tl.store(log_masses + slot_heads + member, peak + tl.log2(mass), member < GROUP)
             tl.debug_barrier()  # One thread announces the arrival, for the stores of all.
-            counter = arrivals + (item - split) * KV_HEADS + kv_head
+            counter = arrivals + first_slot * KV_HEADS + kv_head
             if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
                 tl.store(counter, 0)
-                first_heads = item_heads - split * HEADS
                 _merge(
                     out + token_heads * HEAD_SIZE,
                     partials + first_heads * HEAD_SIZE,
                     log_masses + first_heads,
-                    splits,
+                    slots,
                     HEADS,
                     GROUP,
                     HEAD_SIZE,
@@ -114,14 +129,28 @@ def _decode(
                 )
 
         item = tl.minimum(item + tl.num_programs(1), last_item)
-        row, token, split, splits, position = _read_item(items, item, positions)
+        token, row, split, splits, shared, first_slot, slots, position = _read_item(items, item, positions)
+
+
+@triton.jit
+def _span(
+    position: tl.tensor, split: tl.tensor, splits: tl.tensor, shared: tl.tensor, LAYOUT: tl.constexpr
+) -> tl.tuple:
+    """The first position that is left for the token's splits, and this split's start and end."""
+    earliest = tl.maximum(position + 1 - LAYOUT.WINDOW, 0) if LAYOUT.WINDOW else shared
+    first_tile = earliest // LAYOUT.BLOCK_N
+    tiles = position // LAYOUT.BLOCK_N + 1 - first_tile
+    start = (first_tile + tiles * split // splits) * LAYOUT.BLOCK_N
+    return earliest, start, tl.minimum((first_tile + tiles * (split + 1) // splits) * LAYOUT.BLOCK_N, position + 1)
 
 
 @triton.jit
 def _read_item(items: tl.tensor, item: tl.tensor, positions: tl.tensor) -> tl.tuple:
-    fields = items + 4 * item
+    fields = items + 7 * item
     token = tl.load(fields)
-    return tl.load(fields + 1), token, tl.load(fields + 2), tl.load(fields + 3), tl.load(positions + token)
+    row, split, splits = tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
+    shared, first_slot, slots = tl.load(fields + 4), tl.load(fields + 5), tl.load(fields + 6)
+    return token, row, split, splits, shared, first_slot, slots, tl.load(positions + token)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The loop that both attention kernels run: online softmax over tiles of one KV head's pages."""
+"""The loop that the attention kernels run: online softmax over tiles of one KV head's pages."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,6 +13,13 @@ from cypris_kernels.paged import PagedKV
 
 # The running maximum starts finite, so that a row which has seen no position yields zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
+
+
+class Parts(NamedTuple):
+    """Scratch for results over parts of a context."""
+
+    partials: Tensor  # [slots, heads, head size] float32: each part's own result.
+    log_masses: Tensor  # [slots, heads] float32: the log2 of its weight.
 
 
 class Softmax(NamedTuple):
@@ -45,7 +52,7 @@ def heads_of(queries: Tensor, cache: PagedKV) -> Heads:
     return Heads(queries.shape[1], cache.keys.shape[1], queries.shape[2], queries.element_size())
 
 
-def shared_arguments(scale: float, cache: PagedKV, heads: Heads, tile: Tile) -> dict[str, Any]:
+def common_arguments(scale: float, cache: PagedKV, heads: Heads, tile: Tile) -> dict[str, Any]:
     return {
         "keys": cache.keys,
         "values": cache.values,
@@ -76,12 +83,13 @@ def empty_softmax(ROWS: tl.constexpr, BLOCK_D: tl.constexpr) -> Softmax:
 def attend(
     softmax: Softmax,
     q: tl.tensor,  # [rows, padded head size]
-    q_positions: tl.tensor,  # [rows]
+    q_positions: tl.tensor,  # [rows]. Only a masked loop reads it.
     context: Context,
     start: tl.tensor,  # A multiple of BLOCK_N.
     end: tl.tensor,
     LAYOUT: tl.constexpr,
     MASKED: tl.constexpr,  # If not, every row sees every position of every tile.
+    TILED: tl.constexpr = False,
 ) -> Softmax:
     BLOCK_N: tl.constexpr = LAYOUT.BLOCK_N
     HEAD_SIZE: tl.constexpr = LAYOUT.HEAD_SIZE
@@ -89,6 +97,7 @@ def attend(
     PAGE_STRIDE: tl.constexpr = LAYOUT.KV_HEADS * PAGE * HEAD_SIZE
     total, mass, peak = softmax
     steps, lanes = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
+    # The page number is loaded a turn ahead. Loaded in its own turn, it would take half of the pipeline's stages.
     upcoming = tl.load(context.pages + start // PAGE, start < end, 0)
     for first in range(start, end, BLOCK_N):
         positions = first + steps
@@ -103,7 +112,11 @@ def attend(
         present = lanes < HEAD_SIZE
         if MASKED:  # Slots outside the context may hold NaN, which a weight of zero would not cancel.
             present &= ((positions >= context.earliest) & (positions < end))[:, None]
-        k, v = tl.load(context.k + offsets, present, 0.0), tl.load(context.v + offsets, present, 0.0)
+        if TILED:
+            line = (page.to(tl.int32) * LAYOUT.KV_HEADS + tl.program_id(0)) * PAGE + first % PAGE
+            k, v = context.k.load([line, 0]), context.v.load([line, 0])
+        else:
+            k, v = tl.load(context.k + offsets, present, 0.0), tl.load(context.v + offsets, present, 0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:

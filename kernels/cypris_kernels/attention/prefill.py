@@ -3,25 +3,40 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from cypris_kernels.attention.flash import Context, Layout, attend, empty_softmax, heads_of, shared_arguments
-from cypris_kernels.attention.tiles import prefill_tile
+from cypris_kernels import card
+from cypris_kernels.attention.flash import Context, Layout, attend, common_arguments, empty_softmax, heads_of
+from cypris_kernels.attention.tiles import attention_tile
 from cypris_kernels.card import await_inputs
 from cypris_kernels.paged import PagedKV, Tokens
 
 # Each run may end in a part-filled tile. The grid allows for this many, since idle programs are not
 # free; with more runs than that, programs take several items each.
 EXPECTED_RUNS = 8
+TMA = False
 
 
 def prefill_attention(
     out: Tensor, queries: Tensor, scale: float, tokens: Tokens, cache: PagedKV, items: Tensor
 ) -> None:
     heads = heads_of(queries, cache)
-    tile = prefill_tile(heads)
+    tile = attention_tile("prefill", heads)
     programs = min(len(items), len(queries) // (tile.rows // heads.group) + EXPECTED_RUNS)
+    descriptors = [None, None]
+    if TMA and card.current().hopper and heads.size == heads.padded_size and tile.positions <= cache.keys.shape[2]:
+        descriptors = [
+            TensorDescriptor.from_tensor(part.view(-1, heads.size), [tile.positions, heads.size])
+            for part in (cache.keys, cache.values)
+        ]
     _prefill[(heads.kv, programs)](
-        out, queries, tokens.positions, items, len(items) - 1, **shared_arguments(scale, cache, heads, tile)
+        out,
+        queries,
+        tokens.positions,
+        items,
+        len(items) - 1,
+        *descriptors,
+        **common_arguments(scale, cache, heads, tile),
     )
 
 
@@ -32,6 +47,8 @@ def _prefill(
     positions: tl.tensor,
     items: tl.tensor,
     last_item: int,
+    key_tiles: tl.tensor,
+    value_tiles: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     page_table: tl.tensor,
@@ -49,10 +66,10 @@ def _prefill(
 ) -> None:
     LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW)
     kv_head, item = tl.program_id(0), tl.program_id(1)
-    count = tl.load(items + 4 * item + 2)
+    count = tl.load(items + 3 * item + 2)
     await_inputs(EARLY)
     while count > 0:
-        first_token, row = tl.load(items + 4 * item), tl.load(items + 4 * item + 1)
+        first_token, row = tl.load(items + 3 * item), tl.load(items + 3 * item + 1)
         first_position = tl.load(positions + first_token)
         token, member = tl.arange(0, BLOCK_M) // GROUP, tl.arange(0, BLOCK_M) % GROUP
         lanes = tl.arange(0, BLOCK_D)[None, :]
@@ -71,9 +88,13 @@ def _prefill(
         if WINDOW:
             clear = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), BLOCK_N) * BLOCK_N, diagonal)
             softmax = attend(softmax, q, q_positions, context, earliest // BLOCK_N * BLOCK_N, clear, LAYOUT, True)
-        softmax = attend(softmax, q, q_positions, context, clear, diagonal, LAYOUT, False)
+        if key_tiles is not None:
+            tiled = Context(key_tiles, value_tiles, pages, earliest, scale)
+            softmax = attend(softmax, q, q_positions, tiled, clear, diagonal, LAYOUT, False, True)
+        else:
+            softmax = attend(softmax, q, q_positions, context, clear, diagonal, LAYOUT, False)
         softmax = attend(softmax, q, q_positions, context, diagonal, end, LAYOUT, True)
         tl.store(out + offsets, softmax.total / softmax.mass[:, None], inside)
 
         item = tl.minimum(item + tl.num_programs(1), last_item)
-        count = tl.load(items + 4 * item + 2)
+        count = tl.load(items + 3 * item + 2)

@@ -1,10 +1,10 @@
-"""Tile sizes of the attention kernels: the first candidate that fits the card's shared memory."""
+"""Tile sizes of the attention kernels: measured ones, or else the first that fits the card's shared memory."""
 
 from dataclasses import dataclass
 
 import triton
 
-from cypris_kernels import card
+from cypris_kernels import card, tile_table
 
 
 @dataclass(frozen=True)
@@ -33,22 +33,24 @@ class Tile:
     stages: int
 
 
-_PREFILL_HOPPER = (Tile(128, 64, 8, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 16, 4, 2))
-_PREFILL = (Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(16, 16, 4, 1))
-_DECODE = (Tile(16, 64, 4, 3), Tile(16, 32, 4, 3), Tile(16, 32, 4, 2), Tile(16, 16, 4, 1))
+_BY_PREFERENCE = {
+    "prefill": (Tile(128, 64, 8, 2), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2), Tile(16, 16, 4, 1)),
+    "shared": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2), Tile(16, 16, 4, 1)),
+    "decode": (Tile(16, 64, 4, 3), Tile(16, 32, 4, 3), Tile(16, 32, 4, 2), Tile(16, 16, 4, 1)),
+}
 
 
-def prefill_tile(heads: Heads) -> Tile:
-    return _first_fitting(_PREFILL_HOPPER if card.current().hopper else _PREFILL, heads)
+def table_key(kernel: str, heads: Heads) -> str:
+    return f"{kernel} attention, heads of {heads.padded_size} x {heads.element_bytes} bytes"
 
 
-def decode_tile(heads: Heads) -> Tile:
-    return _first_fitting(_DECODE, heads)
-
-
-def _first_fitting(candidates: tuple[Tile, ...], heads: Heads) -> Tile:
-    for tile in candidates:
-        rows = max(tile.rows, triton.next_power_of_2(heads.group))
+def attention_tile(kernel: str, heads: Heads) -> Tile:
+    """A tile holds at least one token's whole group of query heads."""
+    group = triton.next_power_of_2(heads.group)
+    if (measured := tile_table.measured(table_key(kernel, heads))) and measured[0] >= group:
+        return Tile(*measured)
+    for tile in _BY_PREFERENCE[kernel]:
+        rows = max(tile.rows, group)
         shared = (rows + 2 * tile.stages * tile.positions) * heads.padded_size * heads.element_bytes
         # float32 has no matrix instruction, and large tiles of it run out of registers.
         if shared * (heads.element_bytes // 2) ** 2 <= card.current().shared_bytes:

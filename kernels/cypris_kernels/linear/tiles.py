@@ -1,23 +1,23 @@
-"""The shipped table of linear tiles. `make tiles` measures it again on the card at hand."""
+"""Which tile the streaming kernels use for a product. None leaves it to cuBLAS."""
 
-import functools
-import json
-import math
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, tile_table
 
-TABLE_PATH = Path(__file__).with_name("tiles.json")
 TOKEN_COUNTS = (1, 16, 32, 64, 128)
 
 
-class Shape(NamedTuple):
+class Product(NamedTuple):
+    tokens: int  # One of TOKEN_COUNTS.
     outputs: int
     inputs: int
     gated: bool
+
+    @property
+    def key(self) -> str:
+        return f"linear {self.outputs}x{self.inputs}{' gated' * self.gated}, {self.tokens} tokens"
 
 
 class LinearTile(NamedTuple):
@@ -25,26 +25,27 @@ class LinearTile(NamedTuple):
     outputs: int
     inputs: int
     warps: int
-    stages: int
-    prefetch: int  # Elements of each row to ask the L2 cache for, ahead of the inputs.
+    stages: int = 1
     splits: int = 1  # Programs that share a block of outputs, each taking a part of the inputs.
 
 
 def linear_tile(tokens: int, weight: Tensor, gated: bool) -> LinearTile | None:
-    """None leaves the product to cuBLAS, as on every card that the table was not measured for."""
     outputs, inputs = weight.shape
-    if tokens > TOKEN_COUNTS[-1] or weight.element_size() != 2 or inputs % 16 or not card.current().hopper:
+    if tokens > TOKEN_COUNTS[-1] or weight.element_size() != 2 or inputs % 16:
         return None
-    return _tiles_for(Shape(outputs, inputs, gated)).get(next(count for count in TOKEN_COUNTS if count >= tokens))
+    product = Product(next(count for count in TOKEN_COUNTS if count >= tokens), outputs, inputs, gated)
+    if (measured := tile_table.measured(product.key)) is None:
+        return default_tile(product)
+    return LinearTile(product.tokens, *measured) if measured else None
 
 
-@functools.cache
-def _tiles_for(shape: Shape) -> dict[int, LinearTile]:
-    """A shape that is not in the table takes the tiles of the nearest that is."""
-
-    def distance(entry: tuple[list[int], list[list[int]]]) -> float:
-        (outputs, inputs, _), _ = entry
-        return 2 * abs(math.log(outputs / shape.outputs)) + abs(math.log(inputs / shape.inputs))
-
-    _, tiles = min(json.loads(TABLE_PATH.read_text()), key=distance)
-    return {tile[0]: LinearTile(*tile) for tile in tiles}
+def default_tile(product: Product) -> LinearTile | None:
+    """The pattern of the measured tiles. Only on Hopper is it known to beat cuBLAS."""
+    if not card.current().hopper or product.tokens > 64:
+        return None
+    if product.tokens == 1:
+        return LinearTile(1, 4, 1024, 4)
+    # Split only to reach idle multiprocessors. Fewer stages let two programs share one.
+    blocks, multiprocessors = -(-product.outputs // 64), card.current().multiprocessors
+    splits = max(1, min(4, multiprocessors // blocks, product.inputs // 1024))
+    return LinearTile(product.tokens, 64, 128, 4, 6 if blocks <= multiprocessors else 4, splits)

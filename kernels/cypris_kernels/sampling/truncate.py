@@ -14,6 +14,7 @@ from cypris_kernels.card import await_inputs
 
 BLOCK = 4096
 SEARCH_BLOCK = 1024
+WARPS = 16
 
 
 def truncate(scores: Tensor, rows: Tensor, settings: Tensor) -> None:
@@ -36,7 +37,15 @@ def truncate_reference(scores: Tensor, rows: Tensor, settings: Tensor) -> None:
 def truncate_triton(scores: Tensor, rows: Tensor, settings: Tensor) -> None:
     samples, vocab = scores.shape
     _truncate[(samples,)](
-        scores, torch.empty_like(scores), rows, settings, vocab, BLOCK, SEARCH_BLOCK, num_warps=8, **card.early_launch()
+        scores,
+        torch.empty_like(scores),
+        rows,
+        settings,
+        vocab,
+        BLOCK,
+        SEARCH_BLOCK,
+        num_warps=WARPS,
+        **card.early_launch(),
     )
 
 

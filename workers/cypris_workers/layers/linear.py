@@ -32,7 +32,7 @@ class Embedding(nn.Module):
         self.weight = blank(vocab_size, width)
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return self.weight.index_select(0, token_ids)
+        return self.weight[token_ids]
 
     def unembed(self, hidden: Tensor) -> Tensor:
         """The logits of a model whose head is tied to this table."""

@@ -3,6 +3,9 @@
 Attribute names are those of the checkpoint's tensors.
 """
 
+from typing import cast
+
+import torch
 from torch import Tensor, nn
 
 from cypris_workers.layers.attention import Attention, Batch
@@ -20,9 +23,11 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden, config.norm_eps)
         self.mlp = GatedMlp(config.hidden, config.mlp_width, bias=config.mlp_bias)
 
-    def forward(self, stream: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        """Each block's output is added to the residual stream by the norm that follows it."""
-        update = self.self_attn.forward(self.input_layernorm.forward(stream, update), batch)
+    # A block's output is added to the residual stream by the norm that follows it.
+    def attend(self, stream: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        return self.self_attn.forward(self.input_layernorm.forward(stream, update), batch)
+
+    def feed_forward(self, stream: Tensor, update: Tensor | None) -> Tensor:
         return self.mlp.forward(self.post_attention_layernorm.forward(stream, update))
 
 
@@ -33,22 +38,25 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(Layer(config, index) for index in range(len(config.windows)))
         self.norm = RMSNorm(config.hidden, config.norm_eps)
 
-    def forward(self, batch: Batch) -> Tensor:
-        stream, update = self.embed_tokens.forward(batch.token_ids), None
-        for layer in self.layers:
-            update = layer.forward(stream, update, batch)
-        return self.norm.forward(stream, update)
-
 
 class CausalLM(nn.Module):
+    """Past the last attention no token affects another, so the rest runs only for tokens whose logits are read."""
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         self.model = Decoder(config)
+        self._layers = cast(list[Layer], list(self.model.layers))
         self.lm_head = None if config.tied_head else Linear(config.hidden, config.vocab_size)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """The final hidden state of every token: [tokens, hidden]."""
-        return self.model.forward(batch)
+    def forward(self, batch: Batch, out: Tensor) -> None:
+        """Write the residual stream after the last attention to `out`: [tokens, hidden]."""
+        *layers, last = self._layers
+        stream, update = self.model.embed_tokens.forward(batch.token_ids), None
+        for layer in layers:
+            update = layer.feed_forward(stream, layer.attend(stream, update, batch))
+        torch.add(stream, last.attend(stream, update, batch), out=out)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, stream: Tensor) -> Tensor:
+        """Takes a copy of some of `forward`'s lines, and overwrites it."""
+        hidden = self.model.norm.forward(stream, self._layers[-1].feed_forward(stream, None))
         return self.lm_head.forward(hidden) if self.lm_head else self.model.embed_tokens.unembed(hidden)

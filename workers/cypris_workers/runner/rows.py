@@ -17,6 +17,8 @@ class Rows:
         self.tokens = torch.zeros(count, sizes.max_model_len + 1, dtype=torch.int32, device=device)
         self.lengths = torch.zeros(count, dtype=torch.int32, device=device)  # Positions that are computed.
         self.page_tables = torch.zeros(groups, count, pages, dtype=torch.int32, device=device)
+        self.page_size = sizes.page_size
+        self.host_page_tables = np.zeros(self.page_tables.shape, np.int32)
         # The host's bound on `lengths` after all queued steps. It is exact while a row reads known tokens.
         self.length_bounds = np.zeros(count, np.int32)
 
@@ -30,6 +32,8 @@ class Rows:
             self.length_bounds[new.row] = new.computed
         if step.new_pages:
             *where, pages = np.array(step.new_pages).T
-            index, page = to_device(np.stack([np.ravel_multi_index(where, self.page_tables.shape), pages]), device)
-            self.page_tables.view(-1).index_copy_(0, index, page.int())
+            index = np.ravel_multi_index(where, self.page_tables.shape)
+            self.host_page_tables.flat[index] = pages
+            update = to_device(np.array([index, pages]), device)
+            self.page_tables.view(-1).index_copy_(0, update[0], update[1].int())
         self.length_bounds[step.rows] += np.array(step.counts, np.int32)

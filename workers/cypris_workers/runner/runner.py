@@ -49,8 +49,7 @@ class Runner:
         self._caches = allocate_caches(config, sizes, dtype, self._rows.page_tables)
         self._angles = config.rotary.table(config.head_size, sizes.max_model_len, device)
         heads = Heads(config.heads, config.kv_heads, config.head_size, dtype.itemsize)
-        widest = max(window or sizes.max_model_len for window in config.windows)
-        self._inputs = StepInputs(sizes, heads, widest, self._rows)
+        self._inputs = StepInputs(sizes, heads, config.windows, self._rows)
         self._sampler = Sampler(self._rows, config.vocab_size)
         self._scorer = Scorer(self._rows, model.logits)
 
@@ -68,9 +67,9 @@ class Runner:
         if step.new_rows:
             self._sampler.add(step.new_rows)
             self._scorer.add(step.new_rows)
-        tokens, has_runs = self._inputs.upload(step)
-        buckets = self._token_buckets if has_runs else self._sequence_buckets
-        self._graphs.run(self._forward, ForwardShape(self._pad(tokens, buckets), has_runs))
+        shape = self._inputs.upload(step)
+        buckets = self._token_buckets if shape.has_runs else self._sequence_buckets
+        self._graphs.run(self._forward, shape._replace(tokens=self._pad(shape.tokens, buckets)))
         if samples := sum(step.samples):
             self._graphs.run(self._sample, self._pad(samples, self._sequence_buckets))
         picked = download(self._picked[:samples])
@@ -86,16 +85,18 @@ class Runner:
         """Before any step: run every shape on padding, so that nothing compiles or loads later."""
         if self._on_gpu:
             jobs: list[tuple[Callable[[Any], None], object]] = [
-                *((self._forward, ForwardShape(size, True)) for size in reversed(self._token_buckets.sizes)),
-                *((self._sample, size) for size in reversed(self._sequence_buckets.sizes)),
-                *((self._forward, ForwardShape(size, False)) for size in reversed(self._sequence_buckets.sizes)),
+                (self._forward, ForwardShape(size, has_runs, has_prefixes))
+                for has_runs, buckets in ((True, self._token_buckets), (False, self._sequence_buckets))
+                for size in reversed(buckets.sizes)
+                for has_prefixes in sorted({False, self._inputs.shares_prefixes})
             ]
+            jobs += [(self._sample, size) for size in reversed(self._sequence_buckets.sizes)]
             with progress_bar("Compiling kernels", len(jobs)) as advance:
                 for function, shape in jobs:
                     function(shape)
                     advance(1)
                 for lines in Buckets(min(LINES_AT_ONCE, len(self._hidden))).sizes:
-                    self._model.logits(self._hidden[:lines])
+                    self._model.logits(self._hidden[:lines].clone())
             torch.cuda.empty_cache()
             if graphs:
                 with progress_bar("Capturing graphs", len(jobs)) as advance:
@@ -111,11 +112,11 @@ class Runner:
     def _forward(self, shape: ForwardShape) -> None:
         token_ids, tokens = self._inputs.advance(shape.tokens)
         batch = Batch(token_ids, tokens, self._inputs.work(shape), self._caches, self._angles)
-        self._hidden[: shape.tokens] = self._model.forward(batch)
+        self._model.forward(batch, self._hidden[: shape.tokens])
 
     def _sample(self, count: int) -> None:
         rows, last_tokens = self._inputs.samples(count)
-        self._logits[:count] = self._model.logits(self._hidden.index_select(0, last_tokens))
+        self._logits[:count] = self._model.logits(self._hidden[last_tokens])
         self._sampler.sample(self._picked[:count], self._logits[:count], rows)
 
     def _trial_step(self) -> Step:

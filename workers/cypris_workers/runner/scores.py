@@ -91,5 +91,5 @@ class Scorer:
             first = int(self._rows.length_bounds[row]) - len(own) + 1  # A token's logits score the next token.
             for start in range(first, min(first + len(own), prompt_len), LINES_AT_ONCE):
                 end = min(start + LINES_AT_ONCE, first + len(own), prompt_len)
-                logits = self._logits_of(own[start - first : end - first].clone())  # The clone is aligned.
+                logits = self._logits_of(own[start - first : end - first].clone())
                 pending.prompts.append((entry, start, _Lines(logits, self._rows.tokens[row, start:end], top)))

@@ -1,0 +1,1 @@
+"""Measures tiles on the card at hand and rewrites its part of the tile table: `make tiles`."""
