@@ -51,17 +51,3 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     if EARLY:
         gdc_launch_dependents()
         gdc_wait()
-
-
-@triton.jit
-def prefetch(start: tl.tensor, ELEMENTS: tl.constexpr) -> None:
-    """Ask the L2 cache for a run of memory, aligned to 16 bytes. Hopper only; safe before `await_inputs`."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
-        "@first cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-        "=r,l,r",
-        [start.to(tl.int64), ELEMENTS * start.dtype.element_ty.primitive_bitwidth // 8],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )

@@ -20,11 +20,10 @@ from cypris_kernels.attention.flash import (
 )
 from cypris_kernels.attention.tiles import attention_tile
 from cypris_kernels.attention.work import Work
-from cypris_kernels.card import await_inputs, prefetch
+from cypris_kernels.card import await_inputs
 from cypris_kernels.paged import PagedKV, Tokens
 
 MOST_PROGRAMS_PER_MULTIPROCESSOR = 6  # Idle programs are not free; with more items, programs take several each.
-PREFETCHED_TILES = 0
 MERGED_ELEMENTS = 4096  # What one turn of the merge holds in registers.
 
 
@@ -42,7 +41,6 @@ def decode_attention(
         work.decode,
         len(work.decode) - 1,
         work.arrivals,
-        PREFETCH=PREFETCHED_TILES,
         BLOCK_GROUP=padded_group,
         BLOCK_SPLITS=max(1, MERGED_ELEMENTS // (padded_group * heads.padded_size)),
         **common_arguments(scale, cache, heads, attention_tile("decode", heads)),
@@ -74,22 +72,12 @@ def _decode(
     BLOCK_D: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
     LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW)
     kv_head, item = tl.program_id(0), tl.program_id(1)
     token, row, split, splits, shared, first_slot, slots, position = _read_item(items, item, positions)
-    if EARLY and PREFETCH and BLOCK_N <= PAGE:
-        _, start, end = _span(position, split, tl.maximum(splits, 1), shared, LAYOUT)
-        for tile in tl.static_range(PREFETCH):
-            first = start + tile * BLOCK_N
-            if (splits > 0) & (first < end):
-                page = tl.load(page_table + row * table_stride + first // PAGE).to(tl.int64)
-                offset = ((page * KV_HEADS + kv_head) * PAGE + first % PAGE) * HEAD_SIZE
-                prefetch(keys + offset, BLOCK_N * HEAD_SIZE)
-                prefetch(values + offset, BLOCK_N * HEAD_SIZE)
     await_inputs(EARLY)
     while splits > 0:
         earliest, start, end = _span(position, split, splits, shared, LAYOUT)
@@ -98,8 +86,7 @@ def _decode(
         offsets = member[:, None] * HEAD_SIZE + lanes
         token_heads = token * HEADS + kv_head * GROUP
         q = tl.load(queries + token_heads * HEAD_SIZE + offsets, inside, 0.0)
-        part, pages = kv_head * PAGE * HEAD_SIZE, page_table + row * table_stride
-        context = Context(keys + part, values + part, pages, earliest, scale)
+        context = Context(keys, values, kv_head, page_table + row * table_stride, earliest, scale)
         softmax, q_positions = empty_softmax(BLOCK_M, BLOCK_D), position + tl.zeros_like(member)
         total, mass, peak = attend(softmax, q, q_positions, context, start, end, LAYOUT, True)
         mass = tl.where(mass == 0, 1.0, mass)  # An empty split; its peak keeps it out of the merge.

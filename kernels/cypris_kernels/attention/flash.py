@@ -33,8 +33,9 @@ class Softmax(NamedTuple):
 class Context(NamedTuple):
     """One sequence's KV for one head."""
 
-    k: tl.tensor  # The head's part of page 0.
+    k: tl.tensor  # The whole cache: a pointer, or a descriptor of it as [lines, head size].
     v: tl.tensor
+    kv_head: tl.tensor
     pages: tl.tensor  # The sequence's page table.
     earliest: tl.tensor  # The first position that any row of the tile sees.
     scale: tl.tensor
@@ -89,12 +90,11 @@ def attend(
     end: tl.tensor,
     LAYOUT: tl.constexpr,
     MASKED: tl.constexpr,  # If not, every row sees every position of every tile.
-    TILED: tl.constexpr = False,
+    DESCRIBED: tl.constexpr = False,  # The context holds descriptors. They cannot mask, nor cross pages.
 ) -> Softmax:
     BLOCK_N: tl.constexpr = LAYOUT.BLOCK_N
     HEAD_SIZE: tl.constexpr = LAYOUT.HEAD_SIZE
     PAGE: tl.constexpr = LAYOUT.PAGE
-    PAGE_STRIDE: tl.constexpr = LAYOUT.KV_HEADS * PAGE * HEAD_SIZE
     total, mass, peak = softmax
     steps, lanes = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
     # The page number is loaded a turn ahead. Loaded in its own turn, it would take half of the pipeline's stages.
@@ -102,18 +102,18 @@ def attend(
     for first in range(start, end, BLOCK_N):
         positions = first + steps
         if BLOCK_N <= PAGE:
-            page = upcoming.to(tl.int64)
+            line = (upcoming * LAYOUT.KV_HEADS + context.kv_head) * PAGE + first % PAGE
             upcoming = tl.load(context.pages + (first + BLOCK_N) // PAGE, first + BLOCK_N < end, 0)
-            offsets = page * PAGE_STRIDE + first % PAGE * HEAD_SIZE + (steps[:, None] * HEAD_SIZE + lanes)
+            offsets = line.to(tl.int64) * HEAD_SIZE + (steps[:, None] * HEAD_SIZE + lanes)
         else:
-            page = tl.load(context.pages + positions // PAGE, positions < end, 0).to(tl.int64)
-            offsets = page[:, None] * PAGE_STRIDE + ((steps % PAGE)[:, None] * HEAD_SIZE + lanes)
+            page = tl.load(context.pages + positions // PAGE, positions < end, 0)
+            lines = (page * LAYOUT.KV_HEADS + context.kv_head) * PAGE + steps % PAGE
+            offsets = lines.to(tl.int64)[:, None] * HEAD_SIZE + lanes
 
         present = lanes < HEAD_SIZE
         if MASKED:  # Slots outside the context may hold NaN, which a weight of zero would not cancel.
             present &= ((positions >= context.earliest) & (positions < end))[:, None]
-        if TILED:
-            line = (page.to(tl.int32) * LAYOUT.KV_HEADS + tl.program_id(0)) * PAGE + first % PAGE
+        if DESCRIBED:
             k, v = context.k.load([line, 0]), context.v.load([line, 0])
         else:
             k, v = tl.load(context.k + offsets, present, 0.0), tl.load(context.v + offsets, present, 0.0)

@@ -7,14 +7,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from cypris_kernels import card
 from cypris_kernels.attention.flash import Context, Layout, attend, common_arguments, empty_softmax, heads_of
-from cypris_kernels.attention.tiles import attention_tile
+from cypris_kernels.attention.tiles import Heads, Tile, attention_tile
 from cypris_kernels.card import await_inputs
 from cypris_kernels.paged import PagedKV, Tokens
 
 # Each run may end in a part-filled tile. The grid allows for this many, since idle programs are not
 # free; with more runs than that, programs take several items each.
 EXPECTED_RUNS = 8
-TMA = False
 
 
 def prefill_attention(
@@ -23,21 +22,24 @@ def prefill_attention(
     heads = heads_of(queries, cache)
     tile = attention_tile("prefill", heads)
     programs = min(len(items), len(queries) // (tile.rows // heads.group) + EXPECTED_RUNS)
-    descriptors = [None, None]
-    if TMA and card.current().hopper and heads.size == heads.padded_size and tile.positions <= cache.keys.shape[2]:
-        descriptors = [
-            TensorDescriptor.from_tensor(part.view(-1, heads.size), [tile.positions, heads.size])
-            for part in (cache.keys, cache.values)
-        ]
     _prefill[(heads.kv, programs)](
         out,
         queries,
         tokens.positions,
         items,
         len(items) - 1,
-        *descriptors,
+        *_descriptors(cache, heads, tile),
         **common_arguments(scale, cache, heads, tile),
     )
+
+
+def _descriptors(cache: PagedKV, heads: Heads, tile: Tile) -> list[TensorDescriptor | None]:
+    """With these, Hopper's copy engine fetches the tiles that need no mask, and threads compute no addresses."""
+    whole_tiles = heads.size == heads.padded_size and tile.positions <= cache.keys.shape[2]
+    if not (card.current().hopper and whole_tiles and heads.element_bytes == 2):
+        return [None, None]
+    block = [tile.positions, heads.size]
+    return [TensorDescriptor.from_tensor(part.view(-1, heads.size), block) for part in (cache.keys, cache.values)]
 
 
 @triton.jit(do_not_specialize=["last_item", "table_stride"])
@@ -47,7 +49,7 @@ def _prefill(
     positions: tl.tensor,
     items: tl.tensor,
     last_item: int,
-    key_tiles: tl.tensor,
+    key_tiles: tl.tensor,  # Or None.
     value_tiles: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -80,8 +82,7 @@ def _prefill(
         q_positions = first_position + tl.minimum(token, count - 1)
 
         earliest = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW else 0
-        part, pages = kv_head * PAGE * HEAD_SIZE, page_table + row * table_stride
-        context = Context(keys + part, values + part, pages, earliest, scale)
+        context = Context(keys, values, kv_head, page_table + row * table_stride, earliest, scale)
         softmax = empty_softmax(BLOCK_M, BLOCK_D)
         # Tiles that every row sees whole lie between `clear` and `diagonal`, and need no mask.
         clear, diagonal, end = 0, (first_position + 1) // BLOCK_N * BLOCK_N, first_position + count
@@ -89,8 +90,8 @@ def _prefill(
             clear = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), BLOCK_N) * BLOCK_N, diagonal)
             softmax = attend(softmax, q, q_positions, context, earliest // BLOCK_N * BLOCK_N, clear, LAYOUT, True)
         if key_tiles is not None:
-            tiled = Context(key_tiles, value_tiles, pages, earliest, scale)
-            softmax = attend(softmax, q, q_positions, tiled, clear, diagonal, LAYOUT, False, True)
+            described = Context(key_tiles, value_tiles, kv_head, context.pages, earliest, scale)
+            softmax = attend(softmax, q, q_positions, described, clear, diagonal, LAYOUT, False, DESCRIBED=True)
         else:
             softmax = attend(softmax, q, q_positions, context, clear, diagonal, LAYOUT, False)
         softmax = attend(softmax, q, q_positions, context, diagonal, end, LAYOUT, True)

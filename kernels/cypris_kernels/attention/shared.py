@@ -61,8 +61,7 @@ def _shared(
         lanes = tl.arange(0, BLOCK_D)[None, :]
         inside = (member < count)[:, None] & (lanes < HEAD_SIZE)
         q = tl.load(queries + (token * HEADS + head)[:, None] * HEAD_SIZE + lanes, inside, 0.0)
-        part = kv_head * PAGE * HEAD_SIZE
-        context = Context(keys + part, values + part, page_table + row * table_stride, 0, scale)
+        context = Context(keys, values, kv_head, page_table + row * table_stride, 0, scale)
         total, mass, peak = attend(empty_softmax(BLOCK_M, BLOCK_D), q, None, context, start, end, LAYOUT, False)
         tl.store(partials + (slot * HEADS + head)[:, None] * HEAD_SIZE + lanes, total / mass[:, None], inside)
         tl.store(log_masses + slot * HEADS + head, peak + tl.log2(mass), member < count)

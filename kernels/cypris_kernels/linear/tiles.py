@@ -1,5 +1,6 @@
 """Which tile the streaming kernels use for a product. None leaves it to cuBLAS."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -29,6 +30,15 @@ class LinearTile(NamedTuple):
     splits: int = 1  # Programs that share a block of outputs, each taking a part of the inputs.
 
 
+# By outputs per multiprocessor. All programs should be resident at once, or else be small: a short second wave is dear.
+_VECTOR_TILES = [
+    (28, LinearTile(1, 4, 1024, 4)),
+    (40, LinearTile(1, 8, 512, 4)),
+    (96, LinearTile(1, 4, 512, 2)),
+    (math.inf, LinearTile(1, 2, 1024, 2)),
+]
+
+
 def linear_tile(tokens: int, weight: Tensor, gated: bool) -> LinearTile | None:
     outputs, inputs = weight.shape
     if tokens > TOKEN_COUNTS[-1] or weight.element_size() != 2 or inputs % 16:
@@ -41,11 +51,12 @@ def linear_tile(tokens: int, weight: Tensor, gated: bool) -> LinearTile | None:
 
 def default_tile(product: Product) -> LinearTile | None:
     """The pattern of the measured tiles. Only on Hopper is it known to beat cuBLAS."""
-    if not card.current().hopper or product.tokens > 64:
+    if not card.current().hopper or product.tokens > 32:
         return None
+    multiprocessors = card.current().multiprocessors
     if product.tokens == 1:
-        return LinearTile(1, 4, 1024, 4)
+        return next(tile for most, tile in _VECTOR_TILES if product.outputs <= most * multiprocessors)
     # Split only to reach idle multiprocessors. Fewer stages let two programs share one.
-    blocks, multiprocessors = -(-product.outputs // 64), card.current().multiprocessors
+    blocks = -(-product.outputs // 64)
     splits = max(1, min(4, multiprocessors // blocks, product.inputs // 1024))
     return LinearTile(product.tokens, 64, 128, 4, 6 if blocks <= multiprocessors else 4, splits)
