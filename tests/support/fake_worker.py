@@ -1,0 +1,73 @@
+"""A worker without a model. In place of KV, a slot holds a digest of all tokens up to its position.
+
+So it can tell whether each page that a token reads holds what it should, and its tokens depend on the whole context.
+"""
+
+from array import array
+from dataclasses import dataclass, field
+
+from cypris_proto.sampling import TokenScore
+from cypris_proto.worker_messages import NewRow, PromptScores, StepResult
+
+VOCAB = 11
+
+
+def chain(tokens):
+    digests = [0]
+    for token in tokens:
+        digests.append(hash((digests[-1], token)))
+    return digests[1:]
+
+
+def next_token(tokens):
+    return chain(tokens)[-1] % VOCAB
+
+
+@dataclass
+class Row:
+    new: NewRow
+    tokens: list
+    computed: int
+    pages: dict = field(default_factory=dict)  # By layer group and index.
+
+
+class FakeWorker:
+    def __init__(self, sizes, windows):
+        self._sizes, self._windows = sizes, windows
+        self._slots = {}
+        self.rows = {}
+
+    def run(self, step):
+        assert 0 < sum(step.counts) <= self._sizes.step_tokens and min(step.counts) > 0
+        assert len(set(step.rows)) == len(step.rows) and max(step.rows) < self._sizes.rows
+        for new in step.new_rows:
+            self.rows[new.row] = Row(new, array("i", new.tokens).tolist(), new.computed)
+        for group, row, index, page in step.new_pages:
+            assert 0 <= page <= self._sizes.pages
+            self.rows[row].pages[group, index] = page
+
+        work = [(self.rows[row], count) for row, count in zip(step.rows, step.counts, strict=True)]
+        for row, count in work:  # As in a layer, all writes come before any read.
+            assert row.computed + count <= min(len(row.tokens), self._sizes.max_model_len)
+            self._slots.update(self._seen(row, count, [1] * len(self._windows)))
+        result = StepResult([], {}, {})
+        for index, ((row, count), samples) in enumerate(zip(work, step.samples, strict=True)):
+            assert all(self._slots.get(slot) == contents for slot, contents in self._seen(row, count, self._windows))
+            start, row.computed = row.computed, row.computed + count
+            assert samples == (row.computed == len(row.tokens))
+            if samples:
+                row.tokens.append(next_token(row.tokens))
+            result.tokens.append(row.tokens[-1:] if samples else [])
+            scored = range(start + 1, min(row.computed + 1, row.new.prompt_len))
+            if row.new.sampling.prompt_logprobs is not None and scored:
+                result.prompt_scores[index] = PromptScores(scored[0], [TokenScore(at, [], []) for at in scored])
+        return result
+
+    def _seen(self, row, count, windows):
+        """The slots that the row's next `count` tokens attend to, and what each should hold."""
+        digests = chain(row.tokens[: row.computed + count])
+        for group, window in enumerate(windows):
+            for position in range(max(0, row.computed + 1 - window) if window else 0, len(digests)):
+                index, offset = divmod(position, self._sizes.page_size)
+                assert row.pages[group, index]
+                yield (row.pages[group, index], offset), (group, digests[position])

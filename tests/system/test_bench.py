@@ -1,0 +1,22 @@
+import json
+import shlex
+import socket
+import subprocess
+
+from tests.support.server import CYPRIS
+
+
+def test_bench_writes_a_checkpoint_then_launches_and_times_a_server(tmp_path):
+    subprocess.run([*CYPRIS, "bench", "checkpoint", "tiny", tmp_path], check=True)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    server = shlex.join([*CYPRIS, "run", str(tmp_path), "--port", port, "--device", "cpu"])
+    bench = [*CYPRIS, "bench", "cpu-batch", "--port", port]
+
+    ready, figures = map(json.loads, subprocess.check_output([*bench, "--launch", server]).splitlines())
+    assert ready["ready_s"] > 0
+    assert figures.pop("workload") == "cpu-batch"
+    assert figures.keys() == {"output_tok_s", "ttft_ms", "tpot_ms"} and min(figures.values()) > 0
+
+    afterwards = subprocess.run(bench, capture_output=True, text=True)
+    assert (afterwards.returncode, f"no answer from http://127.0.0.1:{port}" in afterwards.stderr) == (1, True)

@@ -1,0 +1,133 @@
+"""Checkpoints as people really have them: they load, or the error says what is wrong."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from cypris_proto.config import ModelConfig
+from cypris_proto.errors import StartupError
+from cypris_workers.loader import EMBEDDING, HEAD, Loader
+from tests.support.models import edit_json, write_tiny_model
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_tiny_model(tmp_path)
+    return tmp_path
+
+
+def opened(folder, **options):
+    loader = Loader(ModelConfig(model=str(folder), device="cpu", **options))
+    return loader.describe(), loader.load().state_dict()
+
+
+def same_weights(one, other):
+    return one.keys() == other.keys() and all(map(torch.equal, one.values(), other.values()))
+
+
+def edit_tensors(folder, changes):
+    """A value of None removes its tensor."""
+    tensors = load_file(path := folder / "model.safetensors") | changes
+    save_file({name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}, path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({DOWN: None}, f"lacks {DOWN}"),
+        ({DOWN: torch.zeros(64, 64)}, r"has shape \[64, 64\], but config.json implies \[64, 128\]"),
+        ({DOWN: torch.zeros(64, 128, dtype=torch.int8)}, "is I8"),
+        ({"model.layers.2.input_layernorm.weight": torch.ones(64)}, "does not account for: model.layers.2"),
+    ],
+)
+def test_wrong_tensors_are_named(folder, changes, cause):
+    edit_tensors(folder, changes)
+    with pytest.raises(StartupError, match=cause):
+        opened(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["BertModel"]}, "BertModel is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
+        ({"hidden_size": ...}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "do not divide"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+    ],
+)
+def test_wrong_configs_are_named(folder, changes, cause):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(StartupError, match=cause):
+        opened(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
+def test_a_file_that_is_cut_short_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    with pytest.raises(StartupError, match=name):
+        opened(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(folder, encoding):
+    (folder / "chat_template.jinja").write_text("{{ messages }}\né")
+    expected, _ = opened(folder)
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text() + "\n\n" * (path.suffix == ".json"), encoding, newline="\r\n")
+    assert opened(folder)[0].text == expected.text
+
+
+def test_shards_stale_buffers_and_other_formats_beside_them(folder, tmp_path_factory):
+    _, expected = opened(folder)
+    edit_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    files = {name: f"part-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert same_weights(opened(folder)[1], expected)
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(StartupError, match=r"part-1\.safetensors is listed"):
+        opened(folder)
+
+
+def test_tensors_decide_whether_the_head_is_tied(folder):
+    _, untied = opened(folder)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert same_weights(opened(folder)[1], untied)
+    for embedding in (untied[HEAD], None):
+        edit_tensors(folder, {EMBEDDING: embedding})
+        _, tied = opened(folder)
+        assert HEAD not in tied and torch.equal(tied[EMBEDDING], untied[HEAD])
+
+
+def test_dummy_weights_need_no_file_and_follow_the_seed(folder):
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match="no safetensors"):
+        opened(folder)
+    first, again, other = (opened(folder, load_format="dummy", seed=seed)[1] for seed in (1, 1, 2))
+    assert same_weights(first, again) and not same_weights(first, other)
+
+
+def test_end_tokens_are_the_union_and_sampling_defaults_are_inherited(folder):
+    edit_json(folder / "config.json", eos_token_id=7)
+    edit_json(folder / "generation_config.json", eos_token_id=[8, 9], temperature=0.6, top_k=None)
+    text = opened(folder)[0].text
+    assert (text.end_tokens, text.sampling_defaults) == ([1, 7, 8, 9], {"temperature": 0.6})
+
+
+def test_a_tokenizer_without_tokenizer_json_is_converted(folder):
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(StartupError, match="--tokenizer"):
+        opened(folder)
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert json.loads(opened(folder)[0].text.tokenizer.definition)["model"]["vocab"] == vocabulary
