@@ -13,7 +13,7 @@ from cypris_proto.config import ModelConfig
 from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import TokenRequest
 from cypris_workers.loader import Loader
-from cypris_workers.runner.runner import Runner
+from cypris_workers.worker import start_runner
 
 SMALL = Sizes(max_model_len=256, rows=4, step_tokens=48, page_size=16, pages=128)
 
@@ -36,9 +36,8 @@ class LocalEngine:
     def __init__(self, folder, sizes=SMALL, graphs=True, **options):
         loader = Loader(ModelConfig(model=str(folder), **options))
         self.description = loader.describe()
-        self.model = loader.load()
-        self.runner = Runner(self.model, loader.config, sizes, loader.dtype)
-        self.runner.warm_up(graphs=graphs)
+        self.runner = start_runner(loader, sizes, graphs=graphs)
+        self.model = self.runner._model
         self.scheduler = Scheduler(sizes, KVCache(sizes.pages, sizes.page_size, self.description.layer_groups))
 
     def generate(self, prompts, max_tokens, sampling):

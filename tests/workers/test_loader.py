@@ -22,7 +22,9 @@ def folder(tmp_path):
 
 def opened(folder, **options):
     loader = Loader(ModelConfig(model=str(folder), device="cpu", **options))
-    return loader.describe(), loader.load().state_dict()
+    description, model = loader.describe(), loader.allocate()
+    loader.fill()
+    return description, model.state_dict()
 
 
 def same_weights(one, other):

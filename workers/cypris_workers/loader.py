@@ -47,13 +47,16 @@ class Loader:
             memory=memory_needs(self.config, weight_bytes, self.dtype, self.device),
         )
 
-    def load(self) -> CausalLM:
+    def allocate(self) -> CausalLM:
+        """The model on its device. It can run, but computes noise until `fill` has returned."""
         place(self._model, self.device)
+        return self._model
+
+    def fill(self) -> None:
         if self._stored is None:
             draw_tensors(self._model, self._options.seed or 0)
         else:
             load_tensors(self._model, self._stored)
-        return self._model
 
 
 def _settle_tied_head(config: DecoderConfig, stored: dict[str, Stored]) -> DecoderConfig:

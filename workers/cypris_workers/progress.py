@@ -1,7 +1,8 @@
-"""Progress bars for the phases of start-up."""
+"""Progress bars for the phases of start-up, some of which run side by side."""
 
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -10,12 +11,28 @@ from rich.progress import Progress
 
 log = logging.getLogger(__name__)
 
+_CONSOLE = Console(stderr=True)
+_BARS = Progress(console=_CONSOLE, transient=True, disable=not _CONSOLE.is_terminal)
+_CHANGING = threading.Lock()
+
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar. A terminal shows the bar; every log gets the phase's time."""
-    started, console = time.monotonic(), Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(title, total=total)
-        yield lambda amount: progress.advance(task, amount)
-    log.info("%s took %.1f s.", title, time.monotonic() - started)
+    started = time.monotonic()
+    with _CHANGING:
+        task = _BARS.add_task(title, total=total)
+        _BARS.start()
+    try:
+        yield lambda amount: _BARS.advance(task, amount)
+        outcome = "took"
+    except BaseException:
+        outcome = "failed after"
+        raise
+    finally:
+        with _CHANGING:
+            _BARS.remove_task(task)
+            _BARS.stop()  # Clears the bars, so that the line is not drawn over.
+            log.info("%s %s %.1f s.", title, outcome, time.monotonic() - started)
+            if _BARS.tasks:
+                _BARS.start()

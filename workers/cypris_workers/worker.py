@@ -7,11 +7,13 @@ import os
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import NoReturn
 
 import torch
 
+from cypris_proto.description import Sizes
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import WorkerLaunch
 from cypris_proto.shm_queue import PeerGoneError, QueueReader, QueueWriter
@@ -71,12 +73,22 @@ def _start(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies
     replies.send(Described(loader.describe()))
     order = orders.receive()
     assert isinstance(order, Allocate)
-    runner = Runner(loader.load(), loader.config, order.sizes, loader.dtype)
+    gc.freeze()  # A collection that walks all of torch would hold up a step for tens of milliseconds.
+    runner = start_runner(loader, order.sizes, graphs=not launch.engine.enforce_eager)
     if loader.device.type == "cuda":
         torch.set_num_threads(1)  # Host copies are small from here on, and a thread pool would spin after each.
     gc.freeze()
-    runner.warm_up(graphs=not launch.engine.enforce_eager)
     replies.send(Ready())
+    return runner
+
+
+def start_runner(loader: Loader, sizes: Sizes, *, graphs: bool) -> Runner:
+    runner = Runner(loader.allocate(), loader.config, sizes, loader.dtype)
+    with ThreadPoolExecutor(1) as background:
+        filled = background.submit(loader.fill)  # It waits on the disk and the bus, and compiling on one core.
+        runner.compile_kernels()
+        filled.result()
+    runner.warm_up(graphs=graphs)
     return runner
 
 

@@ -81,30 +81,39 @@ class Runner:
         return PendingResult(step.samples, picked, scores, done)
 
     @torch.inference_mode()
+    def compile_kernels(self) -> None:
+        """Run every shape on padding, so that nothing compiles or loads later. The weights' values do not matter."""
+        if not self._on_gpu:
+            return
+        with progress_bar("Compiling kernels", len(jobs := self._every_shape())) as advance:
+            for function, shape in jobs:
+                function(shape)
+                advance(1)
+            for lines in Buckets(min(LINES_AT_ONCE, len(self._hidden))).sizes:
+                self._model.logits(self._hidden[:lines].clone())
+        torch.cuda.empty_cache()
+
+    @torch.inference_mode()
     def warm_up(self, *, graphs: bool) -> None:
-        """Before any step: run every shape on padding, so that nothing compiles or loads later."""
+        """After `compile_kernels` and before any step. No other thread may use the device meanwhile."""
         if self._on_gpu:
-            jobs: list[tuple[Callable[[Any], None], object]] = [
-                (self._forward, ForwardShape(size, has_runs, has_prefixes))
-                for has_runs, buckets in ((True, self._token_buckets), (False, self._sequence_buckets))
-                for size in reversed(buckets.sizes)
-                for has_prefixes in sorted({False, self._inputs.shares_prefixes})
-            ]
-            jobs += [(self._sample, size) for size in reversed(self._sequence_buckets.sizes)]
-            with progress_bar("Compiling kernels", len(jobs)) as advance:
-                for function, shape in jobs:
-                    function(shape)
-                    advance(1)
-                for lines in Buckets(min(LINES_AT_ONCE, len(self._hidden))).sizes:
-                    self._model.logits(self._hidden[:lines].clone())
-            torch.cuda.empty_cache()
-            if graphs:
-                with progress_bar("Capturing graphs", len(jobs)) as advance:
-                    for function, shape in jobs:
-                        self._graphs.capture(function, shape)
-                        advance(1)
             reserve_pinned(self._rows.tokens[0].nbytes)
+        if self._on_gpu and graphs:
+            with progress_bar("Capturing graphs", len(jobs := self._every_shape())) as advance:
+                for function, shape in jobs:
+                    self._graphs.capture(function, shape)
+                    advance(1)
         self.run(self._trial_step()).wait()
+
+    def _every_shape(self) -> list[tuple[Callable[[Any], None], object]]:
+        """The largest first, as graphs want them."""
+        jobs: list[tuple[Callable[[Any], None], object]] = [
+            (self._forward, ForwardShape(size, has_runs, has_prefixes))
+            for has_runs, buckets in ((True, self._token_buckets), (False, self._sequence_buckets))
+            for size in reversed(buckets.sizes)
+            for has_prefixes in sorted({False, self._inputs.shares_prefixes})
+        ]
+        return jobs + [(self._sample, size) for size in reversed(self._sequence_buckets.sizes)]
 
     def _pad(self, size: int, buckets: Buckets) -> int:
         return buckets.fit(size) if self._on_gpu else size
