@@ -10,6 +10,7 @@ import zmq
 from cypris_engine.admission import find_fault
 from cypris_engine.frontends import Frontends
 from cypris_engine.kv_cache import KVCache
+from cypris_engine.lookahead import Lookahead
 from cypris_engine.metrics import THROUGHPUT_SECONDS, Metrics
 from cypris_engine.request import Request
 from cypris_engine.scheduler import Scheduler
@@ -18,8 +19,6 @@ from cypris_proto import engine_messages as messages
 from cypris_proto.description import ModelDescription, Sizes
 from cypris_proto.launch import EngineLaunch
 from cypris_proto.worker_messages import StepResult
-
-STEPS_UNDER_WAY = 2  # One runs while the next waits at the worker.
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +32,7 @@ class Core:
         self._names = list(launch.model.served_model_name or [launch.model.model])
         self._max_logprobs = min(launch.engine.max_logprobs, model.text.vocab_size)
         self._scheduler = Scheduler(sizes, KVCache(sizes.pages, sizes.page_size, model.layer_groups))
+        self._lookahead = Lookahead(sizes.step_tokens)
         self._metrics = Metrics(launch.engine, self._names[0], sizes, self._scheduler)
         self._seeds = random.Random(launch.model.seed)
         self._open: dict[tuple[bytes, int], Request] = {}  # By frontend and request id.
@@ -48,7 +48,7 @@ class Core:
                     self._handle(frontend, message)
             if self._workers.fileno() in ready:
                 self._deliver(self._workers.receive(StepResult))
-            while self._scheduler.steps_under_way < STEPS_UNDER_WAY and (step := self._scheduler.schedule()):
+            while self._lookahead.wants_step(*self._scheduler.under_way) and (step := self._scheduler.schedule()):
                 self._workers.send(step)
             self._metrics.roll_throughput(time.monotonic())
 
@@ -110,6 +110,7 @@ class Core:
                 self._metrics.record_finish(request, output.finish)
         for frontend, outputs in by_frontend.items():
             self._send(frontend, messages.Outputs(outputs))
+        self._lookahead.record_result(now, more_under_way=any(self._scheduler.under_way))
 
     def _send(self, frontend: bytes, message: messages.ToFrontend) -> None:
         if self._frontends.send(frontend, message):

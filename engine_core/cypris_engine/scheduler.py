@@ -1,7 +1,7 @@
 """Decides how many tokens each request computes in each step, under one token budget.
 
-A step is planned while the one before it still runs, from counts alone. A stop is therefore seen one
-step late, and that step's surplus token is dropped.
+A step is planned while those before it still run, from counts alone. A stop is therefore seen late, and
+the surplus tokens are dropped.
 """
 
 import time
@@ -40,8 +40,9 @@ class Scheduler:
         self._under_way: deque[_Plan] = deque()
 
     @property
-    def steps_under_way(self) -> int:
-        return len(self._under_way)
+    def under_way(self) -> tuple[int, int]:
+        """The steps that have no result yet, and their tokens."""
+        return len(self._under_way), sum(self._step_tokens - plan.budget for plan in self._under_way)
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None

@@ -40,6 +40,8 @@ class FakeWorker:
     def run(self, step):
         assert 0 < sum(step.counts) <= self._sizes.step_tokens and min(step.counts) > 0
         assert len(set(step.rows)) == len(step.rows) and max(step.rows) < self._sizes.rows
+        assert len({new.row for new in step.new_rows}) == len(step.new_rows)  # A step's changes apply in no order.
+        assert len({entry[:3] for entry in step.new_pages}) == len(step.new_pages)
         for new in step.new_rows:
             self.rows[new.row] = Row(new, array("i", new.tokens).tolist(), new.computed)
         for group, row, index, page in step.new_pages:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from cypris_engine.core import STEPS_UNDER_WAY
 from cypris_engine.kv_cache import KVCache
+from cypris_engine.lookahead import MOST_STEPS
 from cypris_engine.request import Request
 from cypris_engine.scheduler import Scheduler
 from cypris_proto.config import ModelConfig
@@ -47,7 +47,7 @@ class LocalEngine:
             self.scheduler.add(Request(b"", TokenRequest(index, prompt, len(prompt), max_tokens, own)))
         results, under_way = [Result(list(prompt)) for prompt in prompts], deque()
         while True:
-            while len(under_way) < STEPS_UNDER_WAY and (step := self.scheduler.schedule()):
+            while len(under_way) < MOST_STEPS and (step := self.scheduler.schedule()):
                 under_way.append(self.runner.run(step))
             if not under_way:
                 return results

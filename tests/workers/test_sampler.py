@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from cypris_proto.sampling import Sampling
-from cypris_workers.runner import transfer
+from cypris_workers.runner import inputs, transfer
 from tests.support.local_engine import SMALL, LocalEngine
 from tests.support.models import reference_logprobs, write_tiny_model
 
@@ -54,6 +54,12 @@ def test_bias_and_penalties_apply_in_order_and_leave_logprobs_alone(engine, refe
         counts = earlier[len(PROMPT) :].bincount(minlength=len(line))
         assert result.tokens[position] == (line + 0.7 * (counts > 0) - 0.4 * counts).argmax()
     assert result.errors_against(reference_logprobs(reference, result.tokens)).abs().max() < 1e-3
+
+
+def test_changes_too_many_for_the_steps_inputs_reach_the_device_too(engine, monkeypatch):
+    expected = [result.tokens for result in engine.generate([PROMPT] * len(MIXED), 30, MIXED)]
+    monkeypatch.setattr(inputs, "CARRIED_CHANGES", 1)
+    assert [result.tokens for result in engine.generate([PROMPT] * len(MIXED), 30, MIXED[::-1])] == expected[::-1]
 
 
 def test_each_request_gets_as_many_alternatives_as_it_asked_for(engine):

@@ -45,18 +45,20 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
             "max_model_len": model.max_model_len,
         }
 
-    @router.post("/v1/completions")
     async def completions(request: Request) -> Response:
         body, model, headers = await read(request, CompletionBody)
         generation = Generation(engine, model, await completion_request(body, model))
         return GenerationResponse(generation, CompletionWording(body, model, generation), headers, stream=body.stream)
 
-    @router.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body, model, headers = await read(request, ChatBody)
         generation = Generation(engine, model, await chat_request(body, model))
         wording = ChatWording(body, model, generation, config.response_role)
         return GenerationResponse(generation, wording, headers, stream=body.stream)
+
+    # As plain routes, these skip FastAPI's parameter handling, which a first token would wait for.
+    router.add_route("/v1/completions", completions, ["POST"])
+    router.add_route("/v1/chat/completions", chat_completions, ["POST"])
 
     @router.get("/v1/models")
     async def models() -> Response:

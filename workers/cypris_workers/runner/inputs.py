@@ -15,11 +15,12 @@ from cypris_proto.description import Sizes
 from cypris_proto.worker_messages import Step
 from cypris_workers.runner.prefixes import shared_prefixes
 from cypris_workers.runner.rows import Rows
-from cypris_workers.runner.transfer import upload
+from cypris_workers.runner.tables import ALIGNMENT, NOWHERE, Block, Places, Words
+from cypris_workers.runner.transfer import to_device, upload
 
 Array = TypeVar("Array")
 
-ALIGNMENT = 4  # Elements. Triton would compile another variant for a pointer that is not 16-byte aligned.
+CARRIED_CHANGES = 1024  # Words of the tables that the inputs can change. More take a copy and a launch of their own.
 
 
 class ForwardShape(NamedTuple):
@@ -29,6 +30,8 @@ class ForwardShape(NamedTuple):
 
 
 class _Fields(NamedTuple, Generic[Array]):
+    changed_places: Array  # int64, in two words each.
+    changed_words: Array
     token_rows: Array
     token_offsets: Array  # From the row's length before this step.
     token_advances: Array  # What the token adds to its row's length: the first of a run adds the whole run.
@@ -41,12 +44,14 @@ class _Fields(NamedTuple, Generic[Array]):
 
 
 class StepInputs:
-    def __init__(self, sizes: Sizes, heads: Heads, windows: list[int | None], rows: Rows) -> None:
-        self._rows, self._planner = rows, (planner := WorkPlanner(heads))
+    def __init__(self, sizes: Sizes, heads: Heads, windows: list[int | None], rows: Rows, block: Block) -> None:
+        self._rows, self._block, self._planner = rows, block, (planner := WorkPlanner(heads))
         self._widest_window = max(window or sizes.max_model_len for window in windows)
         self.shares_prefixes = not any(windows)
         self.most_sequences = sequences = min(sizes.rows, sizes.step_tokens)
         shapes: _Fields[tuple[int, ...]] = _Fields(
+            changed_places=(2 * CARRIED_CHANGES,),
+            changed_words=(CARRIED_CHANGES,),
             token_rows=(sizes.step_tokens,),
             token_offsets=(sizes.step_tokens,),
             token_advances=(sizes.step_tokens,),
@@ -62,20 +67,23 @@ class StepInputs:
             spans.append((slice(end, end + math.prod(shape)), shape))
             end += -(-math.prod(shape) // ALIGNMENT) * ALIGNMENT
 
-        device = rows.tokens.device
+        device = block.device
         self._host_buffer = np.zeros(end, np.int32)
         self._device_buffer = torch.zeros(end, dtype=torch.int32, device=device)
         self._host: _Fields[Ints] = _Fields(*(self._host_buffer[span].reshape(shape) for span, shape in spans))
         self._device: _Fields[Tensor] = _Fields(*(self._device_buffer[span].view(shape) for span, shape in spans))
         self._host.token_rows[:] = self._host.sample_rows[:] = rows.padding_row
+        self._host.changed_places.view(np.int64)[:] = NOWHERE
         self._all_padding = self._host_buffer.copy()
         self._arrivals = torch.zeros(planner.most_slots(sequences), heads.kv, dtype=torch.int32, device=device)
         upload(self._host_buffer, self._device_buffer)
 
     def upload(self, step: Step) -> ForwardShape:
-        """Call after the rows have taken in the step. Returns the shape before padding."""
+        """Call after all tables have taken in the step. Returns the shape before padding."""
         host = self._host
         self._host_buffer[:] = self._all_padding
+        if changes := self._block.take_changes():
+            self._send_changes(*changes)
         rows, counts = np.array([step.rows, step.counts], np.int32)
         ends = counts.cumsum(dtype=np.int32)
         starts, total, lengths = ends - counts, int(ends[-1]), self._rows.length_bounds[rows]
@@ -96,12 +104,13 @@ class StepInputs:
         return ForwardShape(total, has_runs, has_prefixes)
 
     def advance(self, count: int) -> tuple[Tensor, Tokens]:
-        """On the device: find the ids and positions of the step's tokens, and move the rows past them."""
-        fields, rows = self._device, self._rows
+        """On the device: update the tables, find the step's token ids and positions, and move the rows past them."""
+        fields, lengths = self._device, self._rows.lengths.device
+        self._block.apply(fields.changed_places.view(torch.int64), fields.changed_words)
         token_rows = fields.token_rows[:count]
-        positions = rows.lengths.gather(0, token_rows) + fields.token_offsets[:count]
-        rows.lengths.index_add_(0, token_rows, fields.token_advances[:count])
-        return rows.tokens[token_rows, positions], Tokens(token_rows, positions)
+        positions = lengths.gather(0, token_rows) + fields.token_offsets[:count]
+        lengths.index_add_(0, token_rows, fields.token_advances[:count])
+        return self._rows.tokens.device[token_rows, positions], Tokens(token_rows, positions)
 
     def work(self, shape: ForwardShape) -> Work:
         fields, planner, sequences = self._device, self._planner, min(shape.tokens, self.most_sequences)
@@ -117,6 +126,13 @@ class StepInputs:
     def samples(self, count: int) -> tuple[Tensor, Tensor]:
         """The rows that sample, and the index of each one's last token."""
         return self._device.sample_rows[:count], self._device.sample_tokens[:count]
+
+    def _send_changes(self, places: Places, words: Words) -> None:
+        if len(words) > CARRIED_CHANGES:
+            self._block.apply(to_device(places, self._block.device), to_device(words, self._block.device))
+        else:
+            _fill(self._host.changed_places, places.view(np.int32))
+            _fill(self._host.changed_words, words)
 
     def _plan_singles(self, tokens: Ints, rows: Ints, lengths: Ints) -> bool:
         """Returns whether any of them read a prefix together."""

@@ -23,6 +23,7 @@ from cypris_workers.runner.kv_store import allocate_caches, group_layers
 from cypris_workers.runner.rows import Rows
 from cypris_workers.runner.sampler import Sampler
 from cypris_workers.runner.scores import LINES_AT_ONCE, PendingScores, Scorer
+from cypris_workers.runner.tables import Block
 from cypris_workers.runner.transfer import download, reserve_pinned
 
 
@@ -45,12 +46,13 @@ class Runner:
     def __init__(self, model: CausalLM, config: DecoderConfig, sizes: Sizes, dtype: torch.dtype) -> None:
         device = next(model.parameters()).device
         self._model, self._on_gpu = model, device.type == "cuda"
-        self._rows = Rows(sizes, len(group_layers(config.windows)), device)
-        self._caches = allocate_caches(config, sizes, dtype, self._rows.page_tables)
+        self._rows = Rows(sizes, len(group_layers(config.windows)))
+        self._sampler = Sampler(self._rows, config.vocab_size)
+        block = Block(self._rows.tables + self._sampler.tables, device)
+        self._caches = allocate_caches(config, sizes, dtype, self._rows.page_tables.device)
         self._angles = config.rotary.table(config.head_size, sizes.max_model_len, device)
         heads = Heads(config.heads, config.kv_heads, config.head_size, dtype.itemsize)
-        self._inputs = StepInputs(sizes, heads, config.windows, self._rows)
-        self._sampler = Sampler(self._rows, config.vocab_size)
+        self._inputs = StepInputs(sizes, heads, config.windows, self._rows, block)
         self._scorer = Scorer(self._rows, model.logits)
 
         sequences = self._inputs.most_sequences
@@ -76,7 +78,7 @@ class Runner:
         scores = self._scorer.score(step, self._hidden, self._logits, self._picked)
         done = None
         if self._on_gpu:
-            done = torch.cuda.Event(blocking=True)
+            done = torch.cuda.Event(blocking=not step.new_rows)  # Waking from sleep would cost a first token 0.4 ms.
             done.record()
         return PendingResult(step.samples, picked, scores, done)
 
@@ -97,7 +99,7 @@ class Runner:
     def warm_up(self, *, graphs: bool) -> None:
         """After `compile_kernels` and before any step. No other thread may use the device meanwhile."""
         if self._on_gpu:
-            reserve_pinned(self._rows.tokens[0].nbytes)
+            reserve_pinned(max(2**17, 16 * self._rows.tokens.shape[1]))  # The inputs, or the changes for one prompt.
         if self._on_gpu and graphs:
             with progress_bar("Capturing graphs", len(jobs := self._every_shape())) as advance:
                 for function, shape in jobs:

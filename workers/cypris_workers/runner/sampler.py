@@ -11,7 +11,7 @@ from cypris_kernels.sampling.truncate import truncate
 from cypris_proto.sampling import INVALID_TOKEN, MAX_LOGIT_BIASES
 from cypris_proto.worker_messages import NewRow
 from cypris_workers.runner.rows import Rows
-from cypris_workers.runner.transfer import upload
+from cypris_workers.runner.tables import Table
 
 assert NO_TOKEN == INVALID_TOKEN, "picked tokens go to the core as they are"
 
@@ -19,57 +19,43 @@ NO_PENALTIES = (1.0, 0.0, 0.0)
 NO_TRUNCATION = (0.0, 1.0, 0.0)
 
 
-class _Setting:
-    """A small table with a line per row. The host's copy is the truth, and is sent whole when rows change."""
-
-    def __init__(self, rows: Rows, neutral: object, dtype: type[np.generic]) -> None:
-        self.host = np.array([neutral] * len(rows.lengths), dtype)
-        self.device = torch.tensor(self.host, device=rows.lengths.device)
-
-
 class Sampler:
     def __init__(self, rows: Rows, vocab_size: int) -> None:
-        count, device = len(rows.lengths), rows.lengths.device
-        self._scaling = _Setting(rows, (*NO_PENALTIES, 1.0), np.float32)
-        self._truncation = _Setting(rows, NO_TRUNCATION, np.float32)
-        self._seeds = _Setting(rows, GREEDY, np.int64)
-        self._bias_counts = _Setting(rows, 0, np.int32)
-        self._biases = Biases(
-            self._bias_counts.device,
-            torch.zeros(count, MAX_LOGIT_BIASES, dtype=torch.int32, device=device),
-            torch.zeros(count, MAX_LOGIT_BIASES, dtype=torch.float32, device=device),
-        )
-        seen = torch.empty(count, vocab_size, dtype=torch.int32, device=device)  # Filled for rows with penalties.
-        self._history = History(rows.tokens, rows.lengths, seen)
+        self._rows = rows
+        self._scaling = Table((rows.count, 4), np.float32, (*NO_PENALTIES, 1.0))
+        self._truncation = Table((rows.count, 3), np.float32, NO_TRUNCATION)
+        self._seeds = Table((rows.count,), np.int64, GREEDY)
+        self._bias_counts = Table((rows.count,))
+        self._bias_tokens = Table((rows.count, MAX_LOGIT_BIASES))
+        self._bias_amounts = Table((rows.count, MAX_LOGIT_BIASES), np.float32)
+        self._seen = Table((rows.count, vocab_size))  # Kept true only for rows with penalties.
+        self.tables = [table for table in vars(self).values() if isinstance(table, Table)]
 
     def add(self, new_rows: list[NewRow]) -> None:
-        """Call after the rows have their tokens."""
         for new in new_rows:
             row, sampling, greedy = new.row, new.sampling, new.sampling.temperature == 0
             penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
-            self._scaling.host[row] = (*penalties, sampling.temperature or 1.0)
-            self._truncation.host[row] = NO_TRUNCATION if greedy else (sampling.top_k, sampling.top_p, sampling.min_p)
-            self._seeds.host[row] = GREEDY if greedy else sampling.seed
-            self._bias_counts.host[row] = len(bias := sampling.logit_bias)
+            self._scaling.write(row, (*penalties, sampling.temperature or 1.0))
+            self._truncation.write(row, NO_TRUNCATION if greedy else (sampling.top_k, sampling.top_p, sampling.min_p))
+            self._seeds.write(row, GREEDY if greedy else sampling.seed)
+            self._bias_counts.write(row, len(bias := sampling.logit_bias))
             if bias:
-                upload(np.array(list(bias), np.int32), self._biases.tokens[row, : len(bias)])
-                upload(np.array(list(bias.values()), np.float32), self._biases.amounts[row, : len(bias)])
+                self._bias_tokens.write(row, list(bias))
+                self._bias_amounts.write(row, list(bias.values()))
             if penalties != NO_PENALTIES:
                 self._count_seen(new)
-        for setting in (self._scaling, self._truncation, self._seeds, self._bias_counts):
-            upload(setting.host, setting.device)
 
     def sample(self, out: Tensor, logits: Tensor, rows: Tensor) -> None:
         """Pick a token per line of logits, into `out` and onto the end of its row."""
-        scores = logits.to(torch.float32, copy=True)
-        add_bias(scores, rows, self._biases)
-        penalize_and_scale(scores, rows, self._scaling.device, self._history.seen)
+        scores, seen = logits.to(torch.float32, copy=True), self._seen.device
+        add_bias(scores, rows, Biases(self._bias_counts.device, self._bias_tokens.device, self._bias_amounts.device))
+        penalize_and_scale(scores, rows, self._scaling.device, seen)
         truncate(scores, rows, self._truncation.device)
-        pick(out, scores, rows, self._seeds.device, self._history)
+        pick(out, scores, rows, self._seeds.device, History(self._rows.tokens.device, self._rows.lengths.device, seen))
 
     def _count_seen(self, new: NewRow) -> None:
-        tokens = self._history.tokens[new.row, : len(new.tokens) // 4]
-        output = tokens[new.prompt_len :]
-        seen = self._history.seen[new.row].zero_()
-        seen.index_fill_(0, tokens[: new.prompt_len].long(), IN_PROMPT)
-        seen.index_add_(0, output, torch.full_like(output, IN_OUTPUT))
+        distinct, which = np.unique(np.frombuffer(new.tokens, np.int32), return_inverse=True)
+        marks = IN_OUTPUT * np.bincount(which[new.prompt_len :], minlength=len(distinct))
+        marks[which[: new.prompt_len]] |= IN_PROMPT
+        self._seen.device[new.row].zero_()
+        self._seen.scatter(distinct.astype(np.int64) + new.row * self._seen.shape[1], marks)

@@ -92,4 +92,4 @@ class Scorer:
             for start in range(first, min(first + len(own), prompt_len), LINES_AT_ONCE):
                 end = min(start + LINES_AT_ONCE, first + len(own), prompt_len)
                 logits = self._logits_of(own[start - first : end - first].clone())
-                pending.prompts.append((entry, start, _Lines(logits, self._rows.tokens[row, start:end], top)))
+                pending.prompts.append((entry, start, _Lines(logits, self._rows.tokens.device[row, start:end], top)))
