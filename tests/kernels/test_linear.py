@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from cypris_kernels import card
 from cypris_kernels.linear import linear, linear_reference
+from cypris_kernels.linear.gated import gated_linear_triton
 from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import LinearTile
 from tests.support.compare import assert_lines_close
@@ -25,11 +27,19 @@ def test_kernel(tile, outputs, inputs, gated, with_bias, half):
     assert_lines_close(linear_triton(x, weight, bias, gated, tile), expected)
 
 
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(130, 400, 72), (2200, 1296, 64)])
+def test_gated_kernel_for_many_tokens(tokens, outputs, inputs, half):
+    if torch.cuda.is_available() and not card.current().hopper:
+        pytest.skip("it runs only on Hopper")
+    x, weight = operands(tokens, outputs, inputs, half)
+    assert_lines_close(gated_linear_triton(x, weight), linear_reference(x.float(), weight.float(), None, True))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("outputs", "inputs", "gated"), [(6144, 4096, False), (1024, 3072, False), (37888, 3584, True)]
 )
 def test_whatever_is_chosen_for_a_size(outputs, inputs, gated, half, any_card):
-    for tokens in (1, 16, 17, 48, 64, 100, 300):
+    for tokens in (1, 16, 17, 48, 64, 100, 300, 1024, 2000):
         x, weight = operands(tokens, outputs, inputs, half)
         assert_lines_close(linear(x, weight, gated=gated), linear_reference(x.float(), weight.float(), None, gated))

@@ -10,6 +10,7 @@ from triton.runtime.jit import JITFunction
 from cypris_kernels import card
 from cypris_kernels.activation import silu_gate_triton
 from cypris_kernels.attention import paged_attention_triton
+from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
 from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import linear_tile
 from cypris_kernels.norm import add_rms_norm_triton
@@ -69,6 +70,8 @@ def launch_everything():
         for tokens in (1, 32, 64, 128):
             if tile := linear_tile(tokens, weight, gated):
                 linear_triton(torch.empty(tokens, inputs, dtype=half), weight, None, gated, tile)
+        if gated and fills_the_card(2048, weight):
+            gated_linear_triton(torch.empty(2048, inputs, dtype=half), weight)
 
     scores, ints = torch.empty(1, 128256), torch.empty(1, 1024, dtype=torch.int32)
     add_bias_triton(scores, ints, Biases(ints, ints, scores))

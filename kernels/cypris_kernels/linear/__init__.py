@@ -1,13 +1,14 @@
 """Matrix products with unquantized weights.
 
 With few tokens the product only streams the weights through the card once, and our kernel does that
-with less start-up and tail than cuBLAS. With many, cuBLAS is faster.
+with less start-up and tail than cuBLAS. With many, cuBLAS is as fast, unless an activation follows.
 """
 
 import torch
 from torch import Tensor
 
 from cypris_kernels.activation import silu_gate
+from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
 from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import linear_tile
 
@@ -18,6 +19,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gated: bool
     """x [tokens, inputs] times weight [outputs, inputs] transposed. `gated` applies `silu_gate` to the result."""
     if x.is_cuda and (tile := linear_tile(len(x), weight, gated)):
         return linear_triton(x, weight, bias, gated, tile)
+    if x.is_cuda and gated and bias is None and fills_the_card(len(x), weight):
+        return gated_linear_triton(x, weight)
     return linear_reference(x, weight, bias, gated)
 
 
