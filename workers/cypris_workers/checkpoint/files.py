@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,24 @@ class Repository:
 
     def _download(self, patterns: list[str]) -> Path:
         from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder does not need it.
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class VanishingBar(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"leave": False, "disable": not sys.stderr.isatty()})
+
+            def close(self) -> None:
+                super().close()
+                if sys.stderr.isatty():
+                    print(end="\r", file=sys.stderr, flush=True)  # A nested bar leaves the cursor at the line's end.
 
         try:
             folder = snapshot_download(
-                self.name, revision=self.revision, cache_dir=self.download_dir, allow_patterns=patterns
+                self.name,
+                revision=self.revision,
+                cache_dir=self.download_dir,
+                allow_patterns=patterns,
+                tqdm_class=VanishingBar,
             )
         except errors.GatedRepoError:
             raise StartupError(f"{self.name} is gated: accept its terms on the hub and set HF_TOKEN") from None
