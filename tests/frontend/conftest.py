@@ -1,12 +1,12 @@
 import pytest
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from cypris.text.prompts import PromptBuilder
 from cypris_proto.config import ModelConfig
 from cypris_workers.checkpoint.files import SMALL_FILES, Repository
 from cypris_workers.checkpoint.text import read_text_interface
-from tests.support.models import SMOL
+from tests.support.models import SMOL, edit_json
 
 LLAMA_2_STYLE = "{% for m in messages %}{{ bos_token }}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
 
@@ -24,12 +24,39 @@ def write_sentencepiece_style(folder):
     special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "chat_template": LLAMA_2_STYLE}
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     (folder / "config.json").write_text("{}")
-    return str(folder)
 
 
-@pytest.fixture(scope="session", params=["byte-level", "sentencepiece"])
+def as_saved_by_a_trainer(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_truncation(16)
+    tokenizer.enable_padding(length=16)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def with_tokens_named_elsewhere(folder):
+    (folder / "added_tokens.json").write_text('{"Then": 294}')
+    edit_json(folder / "tokenizer_config.json", eos_token="<|end|>")
+
+
+def as_saved_in_2023(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.pre_tokenizer = None
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=False, eos_token=...)
+
+
+@pytest.fixture(
+    scope="session",
+    params=["byte-level", "sentencepiece", as_saved_by_a_trainer, with_tokens_named_elsewhere, as_saved_in_2023],
+)
 def source(request, tmp_path_factory):
-    return SMOL if request.param == "byte-level" else write_sentencepiece_style(tmp_path_factory.mktemp("pieces"))
+    if request.param == "byte-level":
+        return SMOL
+    write_sentencepiece_style(folder := tmp_path_factory.mktemp("pieces"))
+    if callable(request.param):
+        request.param(folder)
+    return str(folder)
 
 
 @pytest.fixture(scope="session")

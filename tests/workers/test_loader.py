@@ -119,7 +119,7 @@ def test_dummy_weights_need_no_file_and_follow_the_seed(folder):
 
 def test_end_tokens_are_the_union_and_sampling_defaults_are_inherited(folder):
     edit_json(folder / "config.json", eos_token_id=7)
-    edit_json(folder / "generation_config.json", eos_token_id=[8, 9], temperature=0.6, top_k=None)
+    edit_json(folder / "generation_config.json", eos_token_id=[8, 9], temperature=0.6, top_k=None, repetition_penalty=0)
     text = opened(folder)[0].text
     assert (text.end_tokens, text.sampling_defaults) == ([1, 7, 8, 9], {"temperature": 0.6})
 

@@ -12,6 +12,7 @@ from tests.support.models import VOCAB, edit_json, reference_logprobs, write_tin
 SCORED = Sampling(temperature=0, logprobs=VOCAB, prompt_logprobs=VOCAB)
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+MIXED_LAYERS = ["full_attention", "sliding_attention"]
 
 FAMILIES = {
     "llama 2": ("llama", {"num_key_value_heads": 4}),
@@ -21,6 +22,7 @@ FAMILIES = {
     "llama, dynamic rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
     "mistral, sliding": ("mistral", {"sliding_window": 20}),
+    "mistral, some layers sliding": ("ministral", {"sliding_window": 20, "head_dim": 16, "layer_types": MIXED_LAYERS}),
     "qwen2, yarn": ("qwen2", {"rope_parameters": YARN}),
     "qwen2, some layers sliding": (
         "qwen2",

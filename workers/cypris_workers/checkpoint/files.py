@@ -37,7 +37,8 @@ class Repository:
 
         class VanishingBar(tqdm):
             def __init__(self, *arguments: Any, **options: Any) -> None:
-                super().__init__(*arguments, **options | {"leave": False, "disable": not sys.stderr.isatty()})
+                options |= {"leave": False, "disable": not sys.stderr.isatty()}
+                super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
             def close(self) -> None:
                 super().close()

@@ -5,16 +5,21 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from cypris_proto.config import ModelConfig
 from cypris_proto.description import TextInterface, TokenizerFiles
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json, read_text
+from cypris_workers.checkpoint.tokenizer import load_tokenizer, named_tokens
 
-SLOW_TOKENIZER_FILES = ["*.model", "*.tiktoken", "vocab.*", "merges.txt"]
-INHERITED_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+INHERITED_SAMPLING = {
+    "temperature": (0, 1000),
+    "top_k": (-1, 2**31),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1000),
+}
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +31,8 @@ def read_text_interface(options: ModelConfig, repository: Repository, folder: Pa
     if options.tokenizer:
         repository = Repository(options.tokenizer, download_dir=options.download_dir)
         folder = repository.fetch(SMALL_FILES)
-    settings = read_json(folder / "special_tokens_map.json", required=False)
-    settings |= {k: v for k, v in read_json(folder / "tokenizer_config.json", required=False).items() if v is not None}
-    tokenizer = _load_tokenizer(repository, folder, settings, options.trust_remote_code)
-
-    special = {name: text for name, value in settings.items() if name.endswith("_token") and (text := _text_of(value))}
+    tokenizer, settings = load_tokenizer(repository, folder, options.trust_remote_code)
+    special = named_tokens(settings)
     # The files often disagree on the end tokens, and stopping too late is the worse mistake.
     end_tokens = _ids(model_config.get("eos_token_id")) | _ids(generation.get("eos_token_id"))
     end_tokens |= _ids(tokenizer.token_to_id(special.get("eos_token", "")))
@@ -40,44 +42,22 @@ def read_text_interface(options: ModelConfig, repository: Repository, folder: Pa
         bos_id=_bos_id(tokenizer, settings, special),
         chat_template=_given_template(options.chat_template) if options.chat_template else _template(folder, settings),
     )
-    defaults = {name: generation[name] for name in INHERITED_SAMPLING if type(generation.get(name)) in (int, float)}
-    return TextInterface(vocab_size, files, sorted(end_tokens), defaults)
+    return TextInterface(vocab_size, files, sorted(end_tokens), _sampling_defaults(generation))
 
 
-def _load_tokenizer(repository: Repository, folder: Path, settings: dict[str, Any], trust_code: bool) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.exists():
-        return _convert_tokenizer(repository, trust_code)
-    definition = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(definition)
-    except Exception as error:  # The library raises nothing more specific.
-        raise StartupError(f"{path} is not a tokenizer: {error}") from None
-    # Some fine-tunes list their new tokens in tokenizer_config.json alone.
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0])):
-        if token["content"] not in known:
-            tokenizer.add_tokens([AddedToken(token["content"], **{k: token[k] for k in TOKEN_FLAGS if k in token})])
-    return tokenizer
-
-
-def _convert_tokenizer(repository: Repository, trust_code: bool) -> Tokenizer:
-    folder = repository.fetch([*SMALL_FILES, *SLOW_TOKENIZER_FILES, *["*.py"] * trust_code])
-    if not any(any(folder.glob(pattern)) for pattern in SLOW_TOKENIZER_FILES):
-        raise StartupError(f"{repository.name} has no tokenizer files: name a model that has them with --tokenizer")
-    log.info("There is no tokenizer.json, so transformers converts the tokenizer.")
-    from transformers import AutoTokenizer  # Takes seconds to import.
-
-    try:
-        converted: Tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code).backend_tokenizer
-    except Exception as error:  # Each tokenizer class fails in its own way.
-        raise StartupError(f"cannot convert the tokenizer of {repository.name}; try --tokenizer: {error}") from None
-    return converted
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    defaults = {}
+    for name, (lowest, highest) in INHERITED_SAMPLING.items():
+        if type(value := generation.get(name)) in (int, float) and lowest <= generation[name] <= highest:
+            defaults[name] = generation[name]
+        elif value is not None:
+            log.warning(
+                "Ignoring %s=%r in generation_config.json: it is not from %g to %g.", name, value, lowest, highest
+            )
+    return defaults
 
 
 def _bos_id(tokenizer: Tokenizer, settings: dict[str, Any], special: dict[str, str]) -> int | None:
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
     sample = tokenizer.encode("a")
     added: int | None = sample.ids[0] if sample.special_tokens_mask[:1] == [1] else None
     if not settings.get("add_bos_token", added is not None):
@@ -103,11 +83,6 @@ def _given_template(value: str) -> str:
     if "{{" in value or "{%" in value:
         return value
     raise StartupError(f"--chat-template {value!r} is neither a file nor Jinja text")
-
-
-def _text_of(token: object) -> str | None:
-    content = token.get("content") if isinstance(token, dict) else token
-    return content if isinstance(content, str) else None
 
 
 def _ids(value: object) -> set[int]:

@@ -70,9 +70,14 @@ class Mistral(Llama, kw_only=True):
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072
     sliding_window: Size | None = 4096
+    layer_types: list[str] | None = None
 
     def windows(self) -> list[int | None]:
-        return [self.sliding_window] * self.num_hidden_layers
+        return _by_type(self.layer_types or ["sliding_attention"] * self.num_hidden_layers, self.sliding_window)
+
+
+class Ministral(Mistral, kw_only=True):
+    """What transformers calls a Mistral with `layer_types`."""
 
 
 class Qwen2(Llama, kw_only=True):
@@ -85,7 +90,7 @@ class Qwen2(Llama, kw_only=True):
     def windows(self) -> list[int | None]:
         window = self.sliding_window if self.use_sliding_window else None
         if self.layer_types:
-            return [window if kind == "sliding_attention" else None for kind in self.layer_types]
+            return _by_type(self.layer_types, window)
         return [window if layer >= self.max_window_layers else None for layer in range(self.num_hidden_layers)]
 
 
@@ -93,7 +98,9 @@ class Qwen3(Qwen2, kw_only=True):
     head_dim: Size | None = 128
 
 
-FAMILIES: dict[str, type[Llama]] = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3}
+FAMILIES: dict[str, type[Llama]] = {
+    family.__name__.lower(): family for family in (Llama, Mistral, Ministral, Qwen2, Qwen3)
+}
 
 
 def parse_config(raw: dict[str, Any], options: ModelConfig) -> DecoderConfig:
@@ -121,13 +128,19 @@ def parse_config(raw: dict[str, Any], options: ModelConfig) -> DecoderConfig:
         windows=keys.windows(),
         rotary=_parse_rotary(keys, options),
         norm_eps=keys.rms_norm_eps,
-        qkv_bias=family is Qwen2 or (keys.attention_bias and family is not Mistral),
+        qkv_bias=family is Qwen2 or (keys.attention_bias and family in (Llama, Qwen3)),
         output_bias=keys.attention_bias and family in (Llama, Qwen3),
         mlp_bias=keys.mlp_bias and family is Llama,
         head_norm=family is Qwen3,
         tied_head=keys.tie_word_embeddings,
         dtype=keys.dtype or keys.torch_dtype,
     )
+
+
+def _by_type(layer_types: list[str], window: int | None) -> list[int | None]:
+    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+        raise StartupError(f"config.json has the layer type {min(unknown)!r}, which this family does not support")
+    return [window if kind == "sliding_attention" else None for kind in layer_types]
 
 
 def _identify(raw: dict[str, Any]) -> tuple[str, type[Llama]]:

@@ -1,0 +1,83 @@
+"""Loads the tokenizer that transformers would.
+
+transformers takes seconds to import, so tokenizer.json is used as it is when the other files add nothing to it.
+"""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json, read_text
+
+SLOW_TOKENIZER_FILES = ["*.model", "*.tiktoken", "vocab.*", "merges.txt"]
+
+Settings = dict[str, Any]
+
+log = logging.getLogger(__name__)
+
+
+def load_tokenizer(repository: Repository, folder: Path, trust_code: bool) -> tuple[Tokenizer, Settings]:
+    """The tokenizer, and tokenizer_config.json with what other files and the tokenizer's class add to it."""
+    settings = read_json(folder / "special_tokens_map.json", required=False)
+    settings |= {k: v for k, v in read_json(folder / "tokenizer_config.json", required=False).items() if v is not None}
+    tokenizer = _read_definition(path) if (path := folder / "tokenizer.json").exists() else None
+    if tokenizer is None or not _is_complete(tokenizer, folder, settings):
+        try:
+            tokenizer, named = _ask_transformers(repository, trust_code)
+            settings = named | settings
+        except StartupError as error:
+            if tokenizer is None:
+                raise
+            log.warning("Using tokenizer.json alone, which may differ from the other tokenizer files: %s", error)
+    # Fine-tunes often save the trainer's settings, which would silently cut or pad every prompt.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer, settings
+
+
+def named_tokens(settings: Settings) -> dict[str, str]:
+    """bos_token, eos_token and the like."""
+    return {name: text for name, value in settings.items() if name.endswith("_token") and (text := _text_of(value))}
+
+
+def _read_definition(path: Path) -> Tokenizer:
+    definition = read_text(path)
+    try:
+        return Tokenizer.from_str(definition)
+    except Exception as error:  # The library raises nothing more specific.
+        raise StartupError(f"{path} is not a tokenizer: {error}") from None
+
+
+def _is_complete(tokenizer: Tokenizer, folder: Path, settings: Settings) -> bool:
+    listed = [*read_json(folder / "added_tokens.json", required=False), *named_tokens(settings).values()]
+    for key in ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"):
+        tokens = settings.get(key, [])
+        listed += tokens.values() if isinstance(tokens, dict) else tokens
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    # Files from before 2024 put a space before every stretch of text, where transformers now follows `legacy`.
+    normalizer = json.loads(tokenizer.normalizer.__getstate__()) if tokenizer.normalizer else {}
+    prepends = any(step["type"] == "Prepend" for step in normalizer.get("normalizers", []))
+    return "eos_token" in settings and known.issuperset(map(_text_of, listed)) and not prepends
+
+
+def _ask_transformers(repository: Repository, trust_code: bool) -> tuple[Tokenizer, Settings]:
+    folder = repository.fetch([*SMALL_FILES, *SLOW_TOKENIZER_FILES, *["*.py"] * trust_code])
+    if not any(any(folder.glob(pattern)) for pattern in ["tokenizer.json", *SLOW_TOKENIZER_FILES]):
+        raise StartupError(f"{repository.name} has no tokenizer files: name a model that has them with --tokenizer")
+    log.info("tokenizer.json is missing or incomplete, so transformers assembles the tokenizer.")
+    from transformers import AutoTokenizer
+
+    try:
+        theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
+        return theirs.backend_tokenizer, dict(theirs.special_tokens_map)
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        raise StartupError(f"cannot convert the tokenizer of {repository.name}; try --tokenizer: {error}") from None
+
+
+def _text_of(token: object) -> str | None:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
