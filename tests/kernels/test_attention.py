@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cypris_kernels.attention import paged_attention_triton
+from cypris_kernels.attention import paged_attention_triton, reference
 from cypris_kernels.attention.reference import paged_attention_reference
 from tests.support.compare import assert_lines_close
 from tests.support.paged import paged_step
@@ -40,7 +40,8 @@ def test_mixed_step(heads, kv_heads, head_size, page_size, half, any_card):
     check(MIXED, heads, kv_heads, head_size, half, page_size=page_size)
 
 
-def test_float32():
+def test_float32(monkeypatch):
+    monkeypatch.setattr(reference, "MASK_ELEMENTS", 3000)  # The reference then takes prompts in pieces.
     check(MIXED, 4, 2, 64, torch.float32)
 
 

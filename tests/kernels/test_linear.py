@@ -35,6 +35,11 @@ def test_gated_kernel_for_many_tokens(tokens, outputs, inputs, half):
     assert_lines_close(gated_linear_triton(x, weight), linear_reference(x.float(), weight.float(), None, True))
 
 
+def test_a_cpu_widens_large_weights_in_pieces():
+    x, weight = (operand.cpu() for operand in operands(8, 5000, 1024, torch.bfloat16))
+    assert_lines_close(linear(x, weight, weight[:, 0]), x.double() @ weight.double().T + weight[:, 0])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("outputs", "inputs", "gated"), [(6144, 4096, False), (1024, 3072, False), (37888, 3584, True)]

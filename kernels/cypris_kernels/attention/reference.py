@@ -10,23 +10,25 @@ from torch.nn.functional import scaled_dot_product_attention
 from cypris_kernels.paged import PagedKV, Tokens
 
 GATHERED_POSITIONS = 32768  # Bounds the copy of the cache that one batch of single tokens makes.
+MASK_ELEMENTS = 2**24  # Bounds the mask of one piece of a prompt.
 
 
 def paged_attention_reference(queries: Tensor, scale: float, tokens: Tokens, cache: PagedKV) -> Tensor:
     out = torch.empty_like(queries)
-    for indices in _batches(tokens.rows.tolist(), tokens.positions.tolist()):
+    for indices in _batches(tokens.rows.tolist(), tokens.positions.tolist(), queries.shape[1] // cache.keys.shape[1]):
         index = torch.tensor(indices, device=queries.device)
         out[index] = _attend(queries[index], scale, tokens.rows[index[:, 0]], tokens.positions[index], cache)
     return out
 
 
-def _batches(rows: list[int], positions: list[int]) -> Iterator[list[list[int]]]:
+def _batches(rows: list[int], positions: list[int], group: int) -> Iterator[list[list[int]]]:
     """Rectangles of token indices, a sequence to a line: each prompt alone, single tokens by similar length."""
     singles = []
     for _, run in groupby(range(len(rows)), key=rows.__getitem__):
         indices = list(run)
         if len(indices) > 1:
-            yield [indices]
+            piece = max(1, MASK_ELEMENTS // (group * (positions[indices[-1]] + 1)))
+            yield from ([indices[first : first + piece]] for first in range(0, len(indices), piece))
         else:
             singles.append(indices)
     singles.sort(key=lambda indices: positions[indices[0]], reverse=True)
@@ -57,7 +59,9 @@ def _attend(queries: Tensor, scale: float, rows: Tensor, positions: Tensor, cach
     )
 
     # The query heads of one KV head become extra tokens, so keys and values are not repeated.
-    distance = positions.repeat_interleave(heads // kv_heads, dim=1)[:, None, :, None] - context[:, None, None]
+    own, others = positions.repeat_interleave(heads // kv_heads, dim=1)[:, None, :, None], context[:, None, None]
     packed = queries.view(sequences, count, kv_heads, -1).transpose(1, 2).reshape(sequences, kv_heads, -1, head_size)
-    out = scaled_dot_product_attention(packed.float(), keys, values, (distance >= 0) & (distance < window), scale=scale)
+    out = scaled_dot_product_attention(
+        packed.float(), keys, values, (others <= own) & (others > own - window), scale=scale
+    )
     return out.reshape(sequences, kv_heads, count, -1).transpose(1, 2).reshape(queries.shape).to(queries.dtype)

@@ -13,6 +13,7 @@ from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import linear_tile
 
 WIDEN_FROM_TOKENS = 8  # From here on, a CPU is faster converting 16-bit weights than multiplying in 16 bits.
+WIDENED_AT_ONCE = 2**22  # Elements. A whole head in float32 would take gigabytes.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Tensor:
@@ -25,8 +26,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gated: bool
 
 
 def linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    if x.is_cpu and len(x) >= WIDEN_FROM_TOKENS:
-        out = torch.nn.functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    if x.is_cpu and x.element_size() == 2 and len(x) >= WIDEN_FROM_TOKENS:
+        wide, pieces = x.float(), weight.split(max(1, WIDENED_AT_ONCE // weight.shape[1]))
+        out = torch.cat([wide @ piece.float().T for piece in pieces], dim=1)
+        out = (out if bias is None else out + bias).to(x.dtype)
     else:
         out = torch.nn.functional.linear(x, weight, bias)
     return silu_gate(out) if gated else out
