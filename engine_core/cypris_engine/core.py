@@ -59,9 +59,8 @@ class Core:
 
     def _handle(self, frontend: bytes, message: messages.ToEngine) -> None:
         match message:
-            case messages.Submit(requests):
-                for request in requests:
-                    self._submit(frontend, request)
+            case messages.Submit(request):
+                self._submit(frontend, request)
             case messages.Abort(ids, reason):
                 for request_id in ids:
                     self._abort((frontend, request_id), reason)

@@ -1,6 +1,7 @@
 """The core's side of the ZMQ link: typed messages from and to any number of frontends."""
 
 import logging
+import time
 from collections.abc import Iterator
 
 import msgspec
@@ -8,7 +9,7 @@ import zmq
 
 from cypris_proto.engine_messages import Goodbye, ToEngine, ToFrontend
 
-MESSAGES_PER_TURN = 256  # A flood of messages must not keep the next step from being planned.
+SECONDS_PER_TURN = 0.004  # A flood of messages must not keep the next step from being planned.
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,8 @@ class Frontends:
 
     def receive(self) -> Iterator[tuple[bytes, ToEngine]]:
         """The messages that have arrived, each with its sender. Never blocks."""
-        for _ in range(MESSAGES_PER_TURN):
+        deadline = time.monotonic() + SECONDS_PER_TURN
+        while time.monotonic() < deadline:
             try:
                 frames = self.socket.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:

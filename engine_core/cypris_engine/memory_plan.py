@@ -33,6 +33,8 @@ def plan_sizes(config: EngineConfig, model: ModelDescription) -> Sizes:
         )
     if longest < wanted:
         log.warning("The context is %d tokens: the model's %d do not fit. %s.", longest, wanted, planner.remedy())
+    elif not config.max_model_len and wanted < model.longest_length:
+        log.info("The context is %d tokens. Its RoPE scaling allows --max-model-len %d.", wanted, model.longest_length)
     log.info("%s", planner.breakdown(longest))
     return Sizes(longest, planner.rows, planner.step_tokens, planner.page_size, planner.pages(longest))
 

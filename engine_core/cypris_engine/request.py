@@ -24,6 +24,7 @@ class Request:
         self.scheduled = 0  # Positions whose KV is written once those steps have run.
         self.row: int | None = None
         self.finished = False
+        self.overtaken = 0  # By later requests, while it waited for pages.
         # The next prompt position to report a score for; the first token has none.
         self.next_scored = spec.prompt_len if spec.sampling.prompt_logprobs is None else 1
 

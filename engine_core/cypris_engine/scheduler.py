@@ -4,6 +4,7 @@ A step is planned while those before it still run, from counts alone. A stop is 
 the surplus tokens are dropped.
 """
 
+import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from cypris_proto.sampling import INVALID_TOKEN
 from cypris_proto.worker_messages import NewRow, PromptScores, Step, StepResult
 
 OVERTAKING_DEPTH = 16  # How far down the queue a step looks for short prompts.
+MOST_OVERTAKERS = 16  # Of a request that waits for pages, which each of them takes from it.
+NOT_FINITE = "the model's logits were not finite; with float16, try --dtype bfloat16"
 
 
 @dataclass
@@ -66,11 +69,13 @@ class Scheduler:
             elif wanted:
                 self._grant(plan, request, 1)
         if sum(request.wanted for request in longer) >= plan.budget:
-            self._admit_short_prompts(plan)
+            self._admit_short_prompts(plan, OVERTAKING_DEPTH)
         for request in longer:
             self._grant(plan, request, request.wanted)
-        while self.waiting and self._admit(plan, next(iter(self.waiting))):
+        while (first := next(iter(self.waiting), None)) and self._admit(plan, first):
             pass
+        if first and not first.in_flight and self._has_room(plan):  # It lacks pages, which a short prompt may not.
+            first.overtaken += self._admit_short_prompts(plan, MOST_OVERTAKERS - first.overtaken)
         if not plan.requests:
             return None
         self._under_way.append(plan)
@@ -88,10 +93,10 @@ class Scheduler:
             if index in result.prompt_scores:
                 _take_prompt_scores(request, result.prompt_scores[index], output)
             for token in result.tokens[index]:
-                _take_token(request, token, output)
-                if output.finish:
-                    self.remove(request, reusable=output.finish != "error")
-                    break
+                if not output.finish:
+                    _take_token(request, token, output)
+            if output.finish:
+                self.remove(request, reusable=output.finish != "error")
             if index in result.scores:
                 output.scores = result.scores[index][: len(output.tokens)]
             if output.tokens or output.finish or output.prompt_scores:
@@ -123,7 +128,7 @@ class Scheduler:
 
     def _admit(self, plan: _Plan, request: Request, most_tokens: int | None = None) -> bool:
         # A preempted request comes back only when its last sampled token is known.
-        if plan.congested or not plan.budget or not self._free_rows or request.in_flight:
+        if not self._has_room(plan) or request.in_flight:
             return False
         matched = self.cache.match(request)
         if most_tokens is not None and len(request.tokens) - matched > most_tokens:
@@ -141,11 +146,15 @@ class Scheduler:
         self._grant(plan, request, request.wanted)
         return True
 
-    def _admit_short_prompts(self, plan: _Plan) -> None:
+    def _admit_short_prompts(self, plan: _Plan, most: int) -> int:
         """Prompts that end within half of the budget overtake long ones, which keep the other half."""
-        kept = plan.budget - plan.budget // 2
+        kept, admitted = plan.budget - plan.budget // 2, 0
         for request in list(islice(self.waiting, OVERTAKING_DEPTH)):
-            self._admit(plan, request, most_tokens=plan.budget - kept)
+            admitted += admitted < most and self._admit(plan, request, most_tokens=plan.budget - kept)
+        return admitted
+
+    def _has_room(self, plan: _Plan) -> bool:
+        return bool(plan.budget and self._free_rows and not plan.congested)
 
     def _preempt_younger_than(self, request: Request, plan: _Plan) -> bool:
         """Send the youngest request outside this step back to the queue. The oldest can thus always finish."""
@@ -172,8 +181,7 @@ def _send_pages(step: Step, request: Request, row: int, first: int) -> None:
 
 def _take_token(request: Request, token: int, output: Output) -> None:
     if token == INVALID_TOKEN:
-        output.finish = "error"
-        output.error = "the model's logits were not finite; with float16, try --dtype bfloat16"
+        output.finish, output.error = "error", NOT_FINITE
         return
     if len(request.tokens) < request.max_len:  # A request that only scores its prompt wants no token.
         request.tokens.append(token)
@@ -189,3 +197,5 @@ def _take_prompt_scores(request: Request, scored: PromptScores, output: Output) 
     """After a preemption some positions are scored again; each is reported once."""
     output.prompt_scores = scored.scores[request.next_scored - scored.first :]
     request.next_scored += len(output.prompt_scores)
+    if any(math.isnan(score.logprob) for score in output.prompt_scores):
+        output.finish, output.error = "error", NOT_FINITE

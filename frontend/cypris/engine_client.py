@@ -54,8 +54,9 @@ class EngineClient:
     def submit(self, model: ServedModel, requests: list[messages.TokenRequest], receiver: Receiver) -> None:
         if model is not self.require_model():
             raise EngineDownError("the engine restarted while the request was being read")
-        self._receivers.update(dict.fromkeys((request.id for request in requests), receiver))
-        self._send(messages.Submit(requests))
+        for request in requests:
+            self._receivers[request.id] = receiver
+            self._send(messages.Submit(request))
 
     def abort(self, ids: list[int], reason: Literal["abort", "stop"]) -> None:
         if running := [request_id for request_id in ids if self._receivers.pop(request_id, None)]:

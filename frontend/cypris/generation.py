@@ -18,6 +18,7 @@ from cypris_proto.sampling import Sampling, TokenScore
 
 MOST_CHOICES = 2048
 MOST_PROMPT_TOKENS = 2**23  # Over all choices.
+MOST_PROMPT_SCORES = 2**22
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class GenerationRequest:
     include_stop: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""
+
+    @property
+    def prompt_scores(self) -> int:
+        """How many logprobs it asks for over its prompts."""
+        top = self.sampling.prompt_logprobs
+        return 0 if top is None else (1 + top) * self.n * sum(map(len, self.prompts))
 
 
 @dataclass(slots=True)
@@ -97,7 +104,7 @@ class Generation:
 
     def __init__(self, engine: EngineClient, model: ServedModel, request: GenerationRequest) -> None:
         _check_size(request, model.max_model_len)
-        self._engine, self._model, self._request = engine, model, request
+        self._engine, self._model, self.request = engine, model, request
         self._inbox: list[Output] = []
         self._woken = asyncio.Event()
         self._error: ApiError | None = None
@@ -118,11 +125,11 @@ class Generation:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(map(len, self._request.prompts))
+        return sum(map(len, self.request.prompts))
 
     @property
     def cached_tokens(self) -> int:
-        return sum(choice.cached_tokens for choice in self.choices[:: self._request.n])
+        return sum(choice.cached_tokens for choice in self.choices[:: self.request.n])
 
     @property
     def output_tokens(self) -> int:
@@ -185,6 +192,10 @@ def _check_size(request: GenerationRequest, max_model_len: int) -> None:
         raise BadRequestError(request.prompt_field, problem, "context_length_exceeded")
     if request.n * sum(map(len, request.prompts)) > MOST_PROMPT_TOKENS:
         raise BadRequestError(request.prompt_field, f"prompt tokens times n is limited to {MOST_PROMPT_TOKENS}")
+    if request.prompt_scores > MOST_PROMPT_SCORES:
+        raise BadRequestError(
+            "logprobs", f"prompt tokens times n times (logprobs + 1) is limited to {MOST_PROMPT_SCORES}"
+        )
 
 
 def _choice_seed(seed: int, number: int) -> int:

@@ -44,7 +44,9 @@ class Hello(Struct, tag=True):
 
 
 class Submit(Struct, tag=True):
-    requests: list[TokenRequest]
+    """One to a message, so that the core can plan steps between the many choices of one call."""
+
+    request: TokenRequest
 
 
 class Abort(Struct, tag=True):

@@ -7,7 +7,7 @@ import pytest
 
 from cypris_engine.kv_cache import KVCache
 from cypris_engine.request import Request
-from cypris_engine.scheduler import Scheduler
+from cypris_engine.scheduler import MOST_OVERTAKERS, Scheduler
 from cypris_proto.description import LayerGroup, Sizes
 from cypris_proto.engine_messages import TokenRequest
 from cypris_proto.sampling import Sampling
@@ -138,6 +138,20 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
             rig.add([other, index, 5, 5, 5], 1)
         rig.turn()
     assert long.finished
+
+
+def test_a_few_short_prompts_pass_one_that_waits_for_pages():
+    rig = Rig(Sizes(max_model_len=400, rows=8, step_tokens=32, page_size=4, pages=100))
+    running = rig.add([1] * 100, 200)
+    while not rig.outputs[running]:
+        rig.turn()
+    blocked = rig.add([2] * 350, 1)
+    shorts = [rig.add([3, index], 1) for index in range(30)]
+    for _ in range(100):
+        rig.turn()
+    assert not blocked.admitted_at
+    assert [short.finished for short in shorts] == [index < MOST_OVERTAKERS for index in range(30)]
+    rig.finish()
 
 
 def test_choices_of_one_prompt_compute_it_once():

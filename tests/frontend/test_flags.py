@@ -22,7 +22,8 @@ def test_a_command_line_written_for_aphrodite():
     notice, model, engine, http = read(
         "--enforce-eager org/model -gmu 0.95 --max_model_len=4096 --dtype HALF --served-model-name a b -tp 1 "
         """--enable-chunked-prefill true --rope-scaling '{"type": "linear", "factor": 2}' --api-keys sk_a-b """
-        """--allowed-origins '["http://a", "http://b"]' --single-user-mode false --block-size 32"""
+        """--allowed-origins '["http://a", "http://b"]' --single-user-mode false --block-size 32 """
+        "--swap-space 4 --cpu-offload-gb 0.0"
     )
     scaling = {"type": "linear", "factor": 2}
     assert model == ModelConfig(model="org/model", dtype="half", served_model_name=("a", "b"), rope_scaling=scaling)
@@ -43,6 +44,7 @@ def test_flags_beat_variables_except_for_the_key(monkeypatch):
     ("line", "cause"),
     [
         ("", "--model is required"),
+        ("--api-keys key org/model", "Give it first"),
         ("a --model b", "two models"),
         ("m -gmu 90", "--gpu-memory-utilization: .*<= 1"),
         ("m -gmu nan", "--gpu-memory-utilization"),

@@ -1,6 +1,5 @@
 """Text to tokens and back, held to transformers."""
 
-import asyncio
 import random
 
 import pytest
@@ -19,16 +18,16 @@ def random_texts(count=200):
 
 
 def chat(ours, messages):
-    return asyncio.run(ours.from_messages(messages, {"add_generation_prompt": True}, add_bos=False))
+    return ours.from_messages(messages, {"add_generation_prompt": True}, add_bos=False)
 
 
 def test_prompts_are_encoded_as_transformers_does(ours, theirs):
     for text in [*random_texts(), "the " * 1000]:
-        assert asyncio.run(ours.from_text(text, add_bos=True)) == theirs.encode(text)
+        assert ours.from_text(text, add_bos=True) == theirs.encode(text)
 
 
 def test_there_is_never_a_second_bos(ours, theirs):
-    tokens = asyncio.run(ours.from_text(theirs.bos_token + "the", add_bos=True))
+    tokens = ours.from_text(theirs.bos_token + "the", add_bos=True)
     assert tokens.count(theirs.bos_token_id) == 1
 
 

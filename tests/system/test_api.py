@@ -2,6 +2,7 @@
 
 import json
 import socket
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from urllib.parse import urlsplit
 
 import openai
@@ -192,9 +193,11 @@ def test_bad_requests_name_their_field_and_disturb_no_other(server):
     [
         (b"", 400, "not a JSON object"),
         (b"[1]", 400, "not a JSON object"),
-        (b'{"prompt": "\xff"}', 400, "UTF-8"),
-        (b'{"prompt": "\\ud800"}', 400, "not a JSON object"),
-        (b'{"prompt": "a", "temperature": NaN}', 400, "not a JSON object"),
+        (b'{"prompt": "\xff"}', 400, "prompt: it holds invalid Unicode"),
+        (b'{"prompt": "\\ud800"}', 400, "prompt: it holds invalid Unicode"),
+        (b'{"prompt": "a", "temperature": NaN}', 400, "temperature: "),
+        (b'{"prompt": "a", "top_p": 1e999}', 400, "top_p: "),
+        (b'{"prompt": "' + b"a" * 2000 + b'", "echo": true, "logprobs": 20, "n": 100}', 400, "logprobs: "),
         (b'{"prompt": ' + b"[" * 100_000, 400, "nested too deeply"),
         (b" " * (2**24 + 1), 413, "larger than the limit"),
     ],
@@ -220,6 +223,15 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
         assert server.metric("kv_cache_usage_perc") > 0
     eventually(lambda: server.metric("num_requests_running") == server.metric("kv_cache_usage_perc") == 0, 3)
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 3
+
+
+def test_oversized_prompts_do_not_keep_a_chat_waiting(server):
+    with ThreadPoolExecutor(8) as pool:
+        oversized = [pool.submit(server.send, "/v1/completions", {"prompt": "word " * 200_000}) for _ in range(8)]
+        wait(oversized, return_when=FIRST_COMPLETED)
+        assert server.send("/tokenize", {"messages": HELLO})[0] == 200
+        assert sum(not reply.done() for reply in oversized) >= 4
+    assert {reply.result()[2]["error"]["code"] for reply in oversized} == {"context_length_exceeded"}
 
 
 def test_metrics_count_what_was_served(server):

@@ -20,3 +20,10 @@ def test_bench_writes_a_checkpoint_then_launches_and_times_a_server(tmp_path):
 
     afterwards = subprocess.run(bench, capture_output=True, text=True)
     assert (afterwards.returncode, f"no answer from http://127.0.0.1:{port}" in afterwards.stderr) == (1, True)
+
+
+def test_a_real_model_is_never_overwritten(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    refusal = subprocess.run([*CYPRIS, "bench", "checkpoint", "tiny", tmp_path], capture_output=True, text=True)
+    assert (refusal.returncode, "holds other files" in refusal.stderr) == (1, True)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("config.json", "{}")]

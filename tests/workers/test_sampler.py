@@ -79,6 +79,13 @@ def test_nan_fails_one_request_and_poisons_no_page(folder, reference):
     assert (mended.finish, mended.cached_tokens) == ("length", 0)
 
 
+def test_nan_in_a_prompts_scores_fails_the_request(folder, reference):
+    engine = LocalEngine(folder, replace(SMALL, step_tokens=4), dtype="float32")
+    engine.model.model.embed_tokens.weight[99] = torch.nan
+    (result,) = engine.generate([[5, 99, *PROMPT]], 0, Sampling(prompt_logprobs=1))
+    assert result.finish == "error" and len(result.scores) < len(PROMPT)
+
+
 @pytest.mark.gpu
 def test_without_pinned_memory(engine, monkeypatch):
     expected = [result.tokens for result in engine.generate([PROMPT] * len(MIXED), 30, MIXED)]

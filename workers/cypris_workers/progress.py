@@ -22,7 +22,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     started = time.monotonic()
     with _CHANGING:
         task = _BARS.add_task(title, total=total)
-        _BARS.start()
+        _show_bars()
     try:
         yield lambda amount: _BARS.advance(task, amount)
         outcome = "took"
@@ -35,4 +35,9 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
             _BARS.stop()  # Clears the bars, so that the line is not drawn over.
             log.info("%s %s %.1f s.", title, outcome, time.monotonic() - started)
             if _BARS.tasks:
-                _BARS.start()
+                _show_bars()
+
+
+def _show_bars() -> None:
+    _BARS.start()
+    _CONSOLE.show_cursor()  # rich hides it, and a process that is stopped meanwhile would leave it hidden.

@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import CheckpointLaunch
 from cypris_proto.process import Parent, run_child
+from cypris_workers.checkpoint.files import read_json
 from cypris_workers.progress import progress_bar
 
 Config = dict[str, Any]
@@ -27,6 +28,7 @@ Tensors = dict[str, torch.Tensor]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WEIGHT_STD = 0.02
 GPTQ_GROUP = 128
+MARK = "random_weights"  # In config.json. Only a folder with it is ever overwritten.
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256}
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 151936}
@@ -154,10 +156,13 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
 def write_checkpoint(shape: str, folder: Path, weight_format: str) -> None:
     torch.manual_seed(0)
     dtype = "float16" if weight_format == "gptq" else "bfloat16"
-    config = {**SHAPES[shape], "torch_dtype": dtype}
+    config = {**SHAPES[shape], "torch_dtype": dtype, MARK: True}
     if weight_format in QUANTIZATION:
         config["quantization_config"] = QUANTIZATION[weight_format]
     folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()) and not read_json(folder / "config.json", required=False).get(MARK):
+        raise StartupError(f"{folder} holds other files: name a new or empty folder")
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
     weight_map: dict[str, str] = {}
     with progress_bar(f"Writing {shape}", config["num_hidden_layers"] + 1) as advance:
         for number, shard in enumerate(shards(config, weight_format)):
@@ -167,7 +172,6 @@ def write_checkpoint(shape: str, folder: Path, weight_format: str) -> None:
             weight_map |= dict.fromkeys(shard, file)
             advance(1)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
     write_tokenizer(folder, config["vocab_size"])
 
 

@@ -14,6 +14,7 @@ from cypris_proto.errors import StartupError
 Group = TypeVar("Group", bound=Options)
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+FIRST_PLEASE = "Give it first: a flag such as --api-keys takes every word that follows."
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def read_group(arguments: argparse.Namespace, group: type[Group]) -> Group:
                 break
         else:
             if flag.default is msgspec.NODEFAULT:
-                raise StartupError(f"{flag.spellings[0]} is required. {flag.description}")
+                raise StartupError(f"{flag.spellings[0]} is required. {flag.description} {FIRST_PLEASE}")
     return group(**values)
 
 

@@ -4,8 +4,8 @@ import argparse
 
 from cypris_proto.errors import StartupError
 
-# Switches that are accepted whatever their value, with the reason.
-RETIRED = {
+# Accepted whatever their value, with the reason.
+RETIRED_SWITCHES = {
     "--enable-chunked-prefill": "chunked prefill is always on",
     "--enable-prefix-caching": "prefix caching is always on",
     "--context-shift": "prefix caching is always on",
@@ -13,6 +13,7 @@ RETIRED = {
     "--disable-custom-all-reduce": "there is no custom all-reduce",
     "--disable-frontend-multiprocessing": "frontends are always processes of their own",
 }
+RETIRED = {**RETIRED_SWITCHES, "--swap-space": "preempted requests are computed again"}
 
 # Features that this release lacks, with the one value that asks for nothing.
 ABSENT = {
@@ -23,7 +24,6 @@ ABSENT = {
     ("--quantization", "-q"): "none",
     ("--kv-cache-dtype",): "auto",
     ("--cpu-offload-gb",): "0",
-    ("--swap-space",): "0",
 }
 
 
@@ -36,7 +36,7 @@ def check_legacy_flags(arguments: argparse.Namespace) -> str | None:
     """Refuses what would be silently lost. Returns a line to log about the retired flags that were given."""
     given = vars(arguments)
     for (flag, *_), neutral in ABSENT.items():
-        if given.get(flag) is not None and given[flag].lower() != neutral:
+        if given.get(flag) is not None and given[flag].lower() not in (neutral, f"{neutral}.0"):
             raise StartupError(f"{flag} {given[flag]} is not supported by this release, only {flag} {neutral}")
     retired = [f"{flag} ({reason})" for flag, reason in RETIRED.items() if given.get(flag) is not None]
     return f"Ignoring {', '.join(retired)}." if retired else None

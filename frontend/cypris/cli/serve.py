@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 
 from cypris.cli.flags import add_flags, flags_of, normalize, read_group
-from cypris.cli.legacy import RETIRED, add_legacy_flags, check_legacy_flags
+from cypris.cli.legacy import RETIRED_SWITCHES, add_legacy_flags, check_legacy_flags
 from cypris_proto.config import EngineConfig, HttpConfig, LinkConfig, LogConfig, ModelConfig, Options
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import EngineLaunch, FrontendLaunch
@@ -34,7 +34,7 @@ class Services:
             parser.add_argument("positional_model", nargs="?", help=argparse.SUPPRESS)
             add_legacy_flags(parser)
         switches = {flag.spellings[0] for group in self.groups for flag in flags_of(group) if flag.is_switch}
-        arguments = parser.parse_args(normalize(words, switches | set(RETIRED)))
+        arguments = parser.parse_args(normalize(words, switches | set(RETIRED_SWITCHES)))
         if self.engine and arguments.positional_model is not None:
             if arguments.model not in (None, arguments.positional_model):
                 raise StartupError(f"two models were given: {arguments.positional_model} and {arguments.model}")

@@ -17,7 +17,8 @@ class RequireKey:
         self._keys = [os.fsencode(key) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"].removeprefix(scope["root_path"]) in PUBLIC_PATHS or self._has_key(scope):
+        public = scope["method"] == "OPTIONS" or scope["path"].removeprefix(scope["root_path"]) in PUBLIC_PATHS
+        if public or self._has_key(scope):
             await self._app(scope, receive, send)
             return
         message = "Unauthorized: send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"

@@ -1,6 +1,8 @@
 """Reads a JSON request body into a typed struct. Every error names its field."""
 
 import codecs
+import contextlib
+import json
 import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -18,20 +20,27 @@ MOST_BODY_BYTES = 16 * 2**20
 IGNORED_HEADER = "x-cypris-ignored-fields"
 
 
-async def read_fields(request: Request) -> dict[str, Any]:
-    """The body's top-level fields. A null is the same as leaving the field out, and 2.0 the same as 2."""
+async def read_body(request: Request) -> bytes:
     raw = bytearray()
     try:
         async for chunk in request.stream():
             raw += chunk
             if len(raw) > MOST_BODY_BYTES:
                 raise ApiError(413, f"the body is larger than the limit of {MOST_BODY_BYTES} bytes")
-        fields = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except ClientDisconnect:
         raise BadRequestError(None, "the body was cut short") from None
+    return bytes(raw).removeprefix(codecs.BOM_UTF8)
+
+
+def decode_fields(raw: bytes) -> dict[str, Any]:
+    """The body's top-level fields. A null is the same as leaving the field out, and 2.0 the same as 2."""
+    try:
+        fields = msgspec.json.decode(raw, type=dict[str, Any])
     except RecursionError:
         raise BadRequestError(None, "the body is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeError) as error:
+        if field := _unreadable_field(raw):
+            raise BadRequestError(field, "it holds invalid Unicode, or a number that is not finite") from None
         raise BadRequestError(None, f"the body is not a JSON object in UTF-8: {error}") from None
     return {name: _whole(value) for name, value in fields.items() if value is not None}
 
@@ -50,6 +59,17 @@ def ignored_fields_header(names: Iterable[str]) -> dict[str, str]:
     """Names are the client's text, so they are escaped and bounded."""
     listed = ", ".join(quote(name[:64], safe="") for name in list(names)[:32])
     return {IGNORED_HEADER: listed[:2048]} if listed else {}
+
+
+def _unreadable_field(raw: bytes) -> str | None:
+    """Python's own parser is lenient enough to show which value the strict one refused."""
+    with contextlib.suppress(ValueError, AttributeError, RecursionError):
+        for name, value in json.loads(raw.decode(errors="surrogateescape")).items():
+            try:
+                json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+            except ValueError:
+                return quote(name[:64])
+    return None
 
 
 def _whole(value: Any) -> Any:

@@ -30,9 +30,9 @@ def split_prompts(body: CompletionBody) -> list[str | list[int]]:
     return prompts
 
 
-async def completion_request(body: CompletionBody, model: ServedModel) -> GenerationRequest:
+def completion_request(body: CompletionBody, model: ServedModel) -> GenerationRequest:
     prompts = [
-        await model.prompts.from_text(prompt, add_bos=body.adds_bos(True))
+        model.prompts.from_text(prompt, add_bos=body.adds_bos(True))
         if isinstance(prompt, str)
         else model.prompts.check_ids("prompt", prompt)
         for prompt in split_prompts(body)
@@ -42,19 +42,19 @@ async def completion_request(body: CompletionBody, model: ServedModel) -> Genera
     return _request(body, model, prompts, "prompt", sampling, body.max_tokens)
 
 
-async def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
+def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
     if body.top_logprobs and not body.logprobs:
         raise BadRequestError("top_logprobs", "it needs logprobs to be true")
     top = _check_top("top_logprobs", body.top_logprobs, model) if body.logprobs else None
     sampling = _sampling(body, model, CHAT_TEMPERATURE, top, None)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    return _request(body, model, [await chat_prompt(body, body.messages, model)], "messages", sampling, max_tokens)
+    return _request(body, model, [chat_prompt(body, body.messages, model)], "messages", sampling, max_tokens)
 
 
-async def chat_prompt(body: PromptBody, messages: list[dict[str, Any]], model: ServedModel) -> list[int]:
+def chat_prompt(body: PromptBody, messages: list[dict[str, Any]], model: ServedModel) -> list[int]:
     turns = [plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     variables = {"documents": body.documents, "add_generation_prompt": body.add_generation_prompt}
-    return await model.prompts.from_messages(turns, variables | body.chat_template_kwargs, add_bos=body.adds_bos(False))
+    return model.prompts.from_messages(turns, variables | body.chat_template_kwargs, add_bos=body.adds_bos(False))
 
 
 def plain_message(message: dict[str, Any], where: str) -> dict[str, Any]:

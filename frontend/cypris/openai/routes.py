@@ -1,7 +1,7 @@
 """The routes under /v1."""
 
-import asyncio
 import time
+from collections.abc import Callable
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -9,7 +9,8 @@ from fastapi import APIRouter, Request, Response
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
 from cypris.generation import Generation
-from cypris.http.body import ignored_fields_header, parse, read_fields
+from cypris.http.body import decode_fields, ignored_fields_header, parse, read_body
+from cypris.http.offload import INLINE_BYTES, offload
 from cypris.http.replies import GenerationResponse, Json, json_response
 from cypris.openai.requests import chat_prompt, chat_request, completion_request
 from cypris.openai.schema import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody
@@ -20,19 +21,31 @@ from cypris.text.detokenizer import detokenize
 from cypris_proto.config import HttpConfig
 
 Body = TypeVar("Body", bound=ModelBody)
+Headers = dict[str, str]
+
+RUNS_TEMPLATE = INLINE_BYTES + 1  # A template is a program, whose time the body's size does not bound.
 
 
 def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
     router, started = APIRouter(), int(time.time())
 
-    async def read(request: Request, kind: type[Body]) -> tuple[Body, ServedModel, dict[str, str]]:
-        """The body, the model that it names, and the reply's headers."""
-        fields = await read_fields(request)
-        refuse_unsupported(fields)
-        body, model = parse(fields, kind), engine.require_model()
-        model.resolve_name(body.model)
-        unknown = (name for name in fields if name not in kind.__struct_fields__ and name not in OFF_VALUES)
-        return body, model, ignored_fields_header(unknown)
+    def route(
+        path: str, kind: type[Body], answer: Callable[[Body, ServedModel, Headers], Response], least_size: int = 0
+    ) -> None:
+        """`answer` may run on a thread. Plain routes skip FastAPI's own parsing, which a first token would wait for."""
+
+        def read_and_answer(raw: bytes) -> Response:
+            refuse_unsupported(fields := decode_fields(raw))
+            body, model = parse(fields, kind), engine.require_model()
+            model.resolve_name(body.model)
+            unknown = (name for name in fields if name not in kind.__struct_fields__ and name not in OFF_VALUES)
+            return answer(body, model, ignored_fields_header(unknown))
+
+        async def endpoint(request: Request) -> Response:
+            raw = await read_body(request)
+            return await offload(max(len(raw), least_size), lambda: read_and_answer(raw))
+
+        router.add_route(path, endpoint, ["POST"])
 
     def card(model: ServedModel, name: str) -> Json:
         return {
@@ -45,20 +58,14 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
             "max_model_len": model.max_model_len,
         }
 
-    async def completions(request: Request) -> Response:
-        body, model, headers = await read(request, CompletionBody)
-        generation = Generation(engine, model, await completion_request(body, model))
+    def complete(body: CompletionBody, model: ServedModel, headers: Headers) -> Response:
+        generation = Generation(engine, model, completion_request(body, model))
         return GenerationResponse(generation, CompletionWording(body, model, generation), headers, stream=body.stream)
 
-    async def chat_completions(request: Request) -> Response:
-        body, model, headers = await read(request, ChatBody)
-        generation = Generation(engine, model, await chat_request(body, model))
+    def chat(body: ChatBody, model: ServedModel, headers: Headers) -> Response:
+        generation = Generation(engine, model, chat_request(body, model))
         wording = ChatWording(body, model, generation, config.response_role)
         return GenerationResponse(generation, wording, headers, stream=body.stream)
-
-    # As plain routes, these skip FastAPI's parameter handling, which a first token would wait for.
-    router.add_route("/v1/completions", completions, ["POST"])
-    router.add_route("/v1/chat/completions", chat_completions, ["POST"])
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -70,25 +77,26 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
         model = engine.require_model()
         return json_response(card(model, model.resolve_name(name)))
 
-    @router.post("/v1/tokenize")
-    @router.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        body, model, headers = await read(request, TokenizeBody)
-        if body.prompt is not None and body.messages is None:
-            tokens = await model.prompts.from_text(body.prompt, add_bos=body.adds_bos(True))
-        elif body.prompt is None and body.messages is not None:
-            tokens = await chat_prompt(body, body.messages, model)
-        else:
-            raise BadRequestError("prompt", "send either it or messages")
-        reply = {"tokens": tokens, "count": len(tokens), "max_model_len": model.max_model_len}
-        return json_response(reply, headers=headers)
-
-    @router.post("/v1/detokenize")
-    @router.post("/detokenize")
-    async def detokenize_tokens(request: Request) -> Response:
-        body, model, headers = await read(request, DetokenizeBody)
-        tokens = model.prompts.check_ids("tokens", body.tokens)
-        text = await asyncio.to_thread(detokenize, model.prompts.vocabulary, tokens)
-        return json_response({"prompt": text}, headers=headers)
-
+    route("/v1/completions", CompletionBody, complete)
+    route("/v1/chat/completions", ChatBody, chat, RUNS_TEMPLATE)
+    for prefix in ("/v1", ""):
+        route(f"{prefix}/tokenize", TokenizeBody, _tokenize, RUNS_TEMPLATE)
+        route(f"{prefix}/detokenize", DetokenizeBody, _detokenize)
     return router
+
+
+def _tokenize(body: TokenizeBody, model: ServedModel, headers: Headers) -> Response:
+    if body.prompt is not None and body.messages is None:
+        tokens = model.prompts.from_text(body.prompt, add_bos=body.adds_bos(True))
+    elif body.prompt is None and body.messages is not None:
+        tokens = chat_prompt(body, body.messages, model)
+    else:
+        raise BadRequestError("prompt", "send either it or messages")
+    return json_response(
+        {"tokens": tokens, "count": len(tokens), "max_model_len": model.max_model_len}, headers=headers
+    )
+
+
+def _detokenize(body: DetokenizeBody, model: ServedModel, headers: Headers) -> Response:
+    text = detokenize(model.prompts.vocabulary, model.prompts.check_ids("tokens", body.tokens))
+    return json_response({"prompt": text}, headers=headers)

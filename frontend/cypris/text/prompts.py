@@ -1,6 +1,5 @@
 """The one prompt builder: text, token ids or messages become token ids that the model accepts."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,6 @@ from cypris.text.markers import Markers
 from cypris.text.vocabulary import Vocabulary
 from cypris_proto.description import TextInterface
 
-INLINE_CHARACTERS = 2048  # Longer texts are encoded off the event loop.
 MOST_CHARACTERS = 2**22
 DEEPEST_NESTING = 64
 
@@ -26,16 +24,16 @@ class PromptBuilder:
         self.vocabulary = Vocabulary(self._tokenizer)
         self.template = ChatTemplate(text.tokenizer.chat_template, text.tokenizer.special_tokens)
 
-    async def from_text(self, text: str, *, add_bos: bool) -> list[int]:
+    def from_text(self, text: str, *, add_bos: bool) -> list[int]:
         _check_size("prompt", text)
-        if len(text) <= INLINE_CHARACTERS:
-            return self._finish("prompt", self._encode(text), add_bos)
-        return self._finish("prompt", await asyncio.to_thread(self._encode, text), add_bos)
+        return self._finish("prompt", self._encode(text), add_bos)
 
-    async def from_messages(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any], *, add_bos: bool
-    ) -> list[int]:
-        return self._finish("messages", await asyncio.to_thread(self._encode_chat, messages, variables), add_bos)
+    def from_messages(self, messages: list[dict[str, Any]], variables: dict[str, Any], *, add_bos: bool) -> list[int]:
+        disguise = self._markers.disguise
+        text = self.template.render(_map_strings(disguise, messages), _map_strings(disguise, variables))
+        _check_size("messages", text)
+        tokens = self._markers.encode(text) if self._markers.has_disguises(text) else self._encode(text)
+        return self._finish("messages", tokens, add_bos)
 
     def check_ids(self, field: str, tokens: list[int]) -> list[int]:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
@@ -47,12 +45,6 @@ class PromptBuilder:
         # Of the library's encoders, the batched ones release the GIL.
         tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return tokens
-
-    def _encode_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> list[int]:
-        disguise = self._markers.disguise
-        text = self.template.render(_map_strings(disguise, messages), _map_strings(disguise, variables))
-        _check_size("messages", text)
-        return self._markers.encode(text) if self._markers.has_disguises(text) else self._encode(text)
 
     def _finish(self, field: str, tokens: list[int], add_bos: bool) -> list[int]:
         if add_bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:

@@ -20,7 +20,7 @@ class _Lines:
     """The scores of some lines of logits, on their way to the host."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, top: int) -> None:
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32).nan_to_num_(LOWEST_LOGPROB, neginf=LOWEST_LOGPROB)
+        logprobs = logits.log_softmax(dim=1, dtype=torch.float32).clamp_(min=LOWEST_LOGPROB)  # NaN stays.
         chosen = logprobs.gather(1, tokens.long().clamp_(min=0)[:, None])[:, 0]
         top_logprobs, top_ids = logprobs.topk(top, dim=1)
         self._columns = [download(column) for column in (chosen, top_ids, top_logprobs)]

@@ -1,0 +1,21 @@
+"""Keeps one request's reading and wording from holding up the event loop, and so every other stream."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+INLINE_BYTES = 2**14  # A few milliseconds of tokenizing.
+BULK_BYTES = 2**19
+
+# Bulk work takes its turn on one thread: tokenizing needs 150 times a text's size, and small work must not queue.
+_BULK = ThreadPoolExecutor(1)
+
+
+async def offload(size: int, work: Callable[[], Result]) -> Result:
+    """`size` is roughly the bytes of JSON that the work reads or writes."""
+    if size <= INLINE_BYTES:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_BULK if size > BULK_BYTES else None, work)
