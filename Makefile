@@ -6,7 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: up install test test-slow test-gpu lint tiles options-page
+.PHONY: up install test test-slow test-gpu lint tiles options-page chart
 
 up: $(INSTALLED)  ## Serve MODEL on PORT
 	@exec $(BIN)/cypris run "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -40,3 +40,6 @@ tiles: $(INSTALLED)  ## Measure the kernels' tiles on this machine's card
 
 options-page: $(INSTALLED)  ## Rewrite docs/options.md from the typed config
 	$(BIN)/python -m cypris.cli.reference > docs/options.md
+
+chart:  ## Redraw docs/speed.svg from the figures in docs/performance.md
+	$(PYTHON) docs/chart.py
