@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import signal
 import socket
 import subprocess
 import time
@@ -65,9 +64,10 @@ def test_a_death_during_start_up_is_named(tiny, module):
 def test_frontends_share_the_port_and_one_set_of_metrics_and_all_rest_when_idle(tiny):
     with Server("run", tiny, "--frontends", 2) as server:
         for paused in server.running("cypris.http"):
-            paused.send_signal(signal.SIGSTOP)
+            paused.suspend()
+            eventually(lambda paused=paused: paused.status() == "stopped")
             assert server.send("/v1/completions", {"prompt": "Hello"})[0] == 200
-            paused.send_signal(signal.SIGCONT)
+            paused.resume()
         assert server.metric("prompt_tokens_total") == 10
 
         def seconds_used():

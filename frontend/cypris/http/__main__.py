@@ -1,6 +1,7 @@
 """A frontend's process."""
 
 import asyncio
+import contextlib
 import gc
 import socket
 from collections.abc import Callable
@@ -26,7 +27,7 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, engine: EngineClient, on_listening: Callable[[], None]) -> None:
         super().__init__(config)
         self._engine, self._on_listening = engine, on_listening
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         try:
@@ -37,9 +38,16 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         self._on_listening()
 
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, which is most of what an idle server costs."""
+        while not await self.on_tick(0):  # Tick 0 renews the Date header.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), 1)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._loop.call_soon_threadsafe(self._engine.drop, "the server is shutting down")
         super().handle_exit(sig, frame)
+        self._loop.call_soon_threadsafe(self._stopping.set)
 
 
 async def _serve(launch: FrontendLaunch, parent: Parent) -> None:
