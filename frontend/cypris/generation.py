@@ -36,12 +36,6 @@ class GenerationRequest:
     skip_special_tokens: bool = True
     cache_salt: str = ""
 
-    @property
-    def prompt_scores(self) -> int:
-        """How many logprobs it asks for over its prompts."""
-        top = self.sampling.prompt_logprobs
-        return 0 if top is None else (1 + top) * self.n * sum(map(len, self.prompts))
-
 
 @dataclass(slots=True)
 class Delta:
@@ -190,9 +184,10 @@ def _check_size(request: GenerationRequest, max_model_len: int) -> None:
     if longest + (request.max_tokens != 0) > max_model_len:
         problem = f"its {longest} tokens leave no room for output: the maximum context length is {max_model_len} tokens"
         raise BadRequestError(request.prompt_field, problem, "context_length_exceeded")
-    if request.n * sum(map(len, request.prompts)) > MOST_PROMPT_TOKENS:
+    tokens, top = request.n * sum(map(len, request.prompts)), request.sampling.prompt_logprobs
+    if tokens > MOST_PROMPT_TOKENS:
         raise BadRequestError(request.prompt_field, f"prompt tokens times n is limited to {MOST_PROMPT_TOKENS}")
-    if request.prompt_scores > MOST_PROMPT_SCORES:
+    if top is not None and tokens * (top + 1) > MOST_PROMPT_SCORES:
         raise BadRequestError(
             "logprobs", f"prompt tokens times n times (logprobs + 1) is limited to {MOST_PROMPT_SCORES}"
         )

@@ -17,7 +17,6 @@ from cypris.http.offload import offload
 
 Json = dict[str, Any]
 
-BYTES_PER_VALUE = 32  # Of a token or a logprob, in a reply.
 ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error", 503: "server_error"}
 
 log = logging.getLogger(__name__)
@@ -42,6 +41,9 @@ class Wording(Protocol):
     """How a dialect words one generation."""
 
     id: str
+
+    def size(self, deltas: list[Delta]) -> int:
+        """Roughly the bytes that wording these deltas next would write."""
 
     def whole(self, deltas: list[Delta]) -> Json: ...
 
@@ -68,7 +70,7 @@ class GenerationResponse(Response):
             else:
                 deltas = [delta async for batch in generation for delta in batch]
                 if not generation.cancelled:
-                    response = await offload(self._size(deltas), partial(self._whole, deltas))
+                    response = await offload(self._wording.size(deltas), partial(self._whole, deltas))
                     await response(scope, receive, send)
         except ApiError as error:
             await error_response(error)(scope, receive, send)
@@ -88,10 +90,6 @@ class GenerationResponse(Response):
     def _whole(self, deltas: list[Delta]) -> Response:
         return json_response(self._wording.whole(deltas), 200, self._extra_headers)
 
-    def _size(self, deltas: list[Delta]) -> int:
-        request = self._generation.request
-        return BYTES_PER_VALUE * (len(deltas) * (1 + (request.sampling.logprobs or 0)) + request.prompt_scores)
-
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -103,7 +101,7 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             async for deltas in self._generation:
-                if events := await offload(self._size(deltas), partial(_events, self._wording.chunks(deltas))):
+                if events := await offload(self._wording.size(deltas), partial(_events, self._wording.chunks(deltas))):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
             closing = self._wording.closing_chunks()
         except ApiError as error:

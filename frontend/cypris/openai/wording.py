@@ -14,6 +14,8 @@ from cypris.served_model import ServedModel
 from cypris.text.detokenizer import Detokenizer, detokenize
 from cypris_proto.sampling import TokenScore
 
+BYTES_PER_VALUE = 32  # Of a token or a logprob, in a reply.
+
 
 class _Wording(ABC):
     ID_PREFIX: ClassVar[str]
@@ -28,6 +30,11 @@ class _Wording(ABC):
         self._final_usage = bool(body.stream_options and body.stream_options.include_usage is not False)
         self._running_usage = bool(body.stream_options and body.stream_options.continuous_usage_stats)
         self._begun: set[Choice] = set()
+
+    def size(self, deltas: list[Delta]) -> int:
+        opening = {delta.choice for delta in deltas} - self._begun  # A prompt's scores go out once, at the start.
+        tokens = len(deltas) + sum(len(choice.prompt_scores) for choice in opening)
+        return BYTES_PER_VALUE * tokens * (1 + (self._generation.request.sampling.logprobs or 0))
 
     def whole(self, deltas: list[Delta]) -> Json:
         by_choice: dict[Choice, list[Delta]] = {choice: [] for choice in self._generation.choices}
