@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 MAX_LOGIT_BIASES = 1024
+MAX_TEMPERATURE = 1000
+MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = 0.001, 1000
 INVALID_TOKEN = -1  # Sampled in place of a token when the logits were not finite.
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from cypris_proto.sampling import MAX_LOGIT_BIASES
+from cypris_proto.sampling import MAX_LOGIT_BIASES, MAX_REPETITION_PENALTY, MAX_TEMPERATURE, MIN_REPETITION_PENALTY
 
 MOST_STOPS = 1024
 LONGEST_STOP = 1024
@@ -44,11 +44,11 @@ class GenerationBody(PromptBody, kw_only=True):
     seed: int = -1
     max_tokens: Count | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=1)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=1000)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: Share | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=MIN_REPETITION_PENALTY, le=MAX_REPETITION_PENALTY)] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: Annotated[dict[str, float], Meta(max_length=MAX_LOGIT_BIASES)] = {}

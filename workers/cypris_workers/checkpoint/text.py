@@ -10,15 +10,16 @@ from tokenizers import Tokenizer
 from cypris_proto.config import ModelConfig
 from cypris_proto.description import TextInterface, TokenizerFiles
 from cypris_proto.errors import StartupError
+from cypris_proto.sampling import MAX_REPETITION_PENALTY, MAX_TEMPERATURE, MIN_REPETITION_PENALTY
 from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json, read_text
 from cypris_workers.checkpoint.tokenizer import load_tokenizer, named_tokens
 
 INHERITED_SAMPLING = {
-    "temperature": (0, 1000),
+    "temperature": (0, MAX_TEMPERATURE),
     "top_k": (-1, 2**31),
     "top_p": (0, 1),
     "min_p": (0, 1),
-    "repetition_penalty": (0.001, 1000),
+    "repetition_penalty": (MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY),
 }
 
 log = logging.getLogger(__name__)
