@@ -132,6 +132,13 @@ def test_a_ui_that_sends_every_sampler_switched_off_is_served(server):
     assert (status, headers["x-cypris-ignored-fields"]) == (200, "api_type, bad%0D%0Aname")
 
 
+def test_a_completion_names_the_template_fields_that_it_ignores(server):
+    fields = {"chat_template_kwargs": {"enable_thinking": False}, "max_tokens": 1}
+    header = "x-cypris-ignored-fields"
+    assert server.send("/v1/completions", {"prompt": "Hi", **fields})[1][header] == "chat_template_kwargs"
+    assert header not in server.send("/v1/chat/completions", {"messages": HELLO, **fields})[1]
+
+
 BAD_COMPLETIONS = [
     ("prompt", None),
     ("prompt", ""),

@@ -8,7 +8,7 @@ import msgspec
 
 from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest, check_choice_count
-from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody, PromptBody
+from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody
 from cypris.served_model import ServedModel
 from cypris_proto.sampling import Sampling
 
@@ -51,7 +51,7 @@ def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
     return _request(body, model, [chat_prompt(body, body.messages, model)], "messages", sampling, max_tokens)
 
 
-def chat_prompt(body: PromptBody, messages: list[dict[str, Any]], model: ServedModel) -> list[int]:
+def chat_prompt(body: ChatBody | TokenizeBody, messages: list[dict[str, Any]], model: ServedModel) -> list[int]:
     turns = [plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     variables = {"documents": body.documents, "add_generation_prompt": body.add_generation_prompt}
     return model.prompts.from_messages(turns, variables | body.chat_template_kwargs, add_bos=body.adds_bos(False))

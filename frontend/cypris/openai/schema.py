@@ -27,10 +27,6 @@ class ModelBody(Struct, kw_only=True):
 class PromptBody(ModelBody, kw_only=True):
     add_special_tokens: bool | None = None
     add_bos_token: bool = True
-    # These three apply to messages.
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
-    documents: list[dict[str, Any]] | None = None
 
     def adds_bos(self, default: bool) -> bool:
         return self.add_bos_token and (default if self.add_special_tokens is None else self.add_special_tokens)
@@ -69,6 +65,9 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 class ChatBody(GenerationBody, kw_only=True):
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    documents: list[dict[str, Any]] | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -77,6 +76,9 @@ class ChatBody(GenerationBody, kw_only=True):
 class TokenizeBody(PromptBody, kw_only=True):
     prompt: str | None = None
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    documents: list[dict[str, Any]] | None = None
 
 
 class DetokenizeBody(ModelBody, kw_only=True):
