@@ -1,0 +1,31 @@
+"""Matrix products and lookups with quantized weights, which stay packed."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cypris_kernels.activation import silu_gate
+from cypris_kernels.linear import linear
+from cypris_kernels.packed.layout import Packed
+from cypris_kernels.packed.reference import dequantize_reference, packed_linear_reference
+
+
+def stacked_linear(x: Tensor, stack: Sequence[Tensor | Packed], bias: Tensor | None, gated: bool) -> Tensor:
+    """`linear`, for a matrix whose rows are those of several in turn, each of them plain or packed."""
+    if len(stack) == 1:
+        return _multiply(x, stack[0], bias, gated)
+    biases = [None] * len(stack) if bias is None else bias.split([len(weight) for weight in stack])
+    out = torch.cat([_multiply(x, weight, own, False) for weight, own in zip(stack, biases, strict=True)], dim=1)
+    return silu_gate(out) if gated else out
+
+
+def look_up(table: Tensor | Packed, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """[len(rows), inputs]: some rows of an embedding table."""
+    return table[rows] if isinstance(table, Tensor) else dequantize_reference(table[rows]).to(dtype).contiguous()
+
+
+def _multiply(x: Tensor, weight: Tensor | Packed, bias: Tensor | None, gated: bool) -> Tensor:
+    if isinstance(weight, Tensor):
+        return linear(x, weight, bias, gated=gated)
+    return packed_linear_reference(x, weight, bias, gated)
