@@ -6,7 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: up install test test-slow test-gpu lint tiles options-page chart
+.PHONY: up install test test-slow test-formats test-gpu lint tiles options-page chart
 
 up: $(INSTALLED)  ## Serve MODEL on PORT
 	@exec $(BIN)/cypris run "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -20,10 +20,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@touch $@
 
 test: $(INSTALLED)  ## The quick CPU suite
-	$(BIN)/pytest -m 'not gpu and not slow'
+	$(BIN)/pytest -m 'not gpu and not slow and not formats'
 
 test-slow: $(INSTALLED)  ## Packaging, and compiling the kernels for each card
 	$(BIN)/pytest -m slow
+
+test-formats: $(INSTALLED)  ## Each checkpoint format against its own tool, which is installed into .tools
+	$(BIN)/pytest -m formats tests/formats
 
 test-gpu: $(INSTALLED)  ## Kernels, models and graphs on a CUDA card
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA card was found")'
