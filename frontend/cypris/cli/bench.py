@@ -8,6 +8,8 @@ from cypris_proto.errors import StartupError
 from cypris_proto.launch import CheckpointLaunch
 from cypris_proto.process import Child
 
+FORMATS = ("bf16", "gptq", "awq", "w4a16", "fp8", "q8_0", "q4_k_m")
+
 
 def bench(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if words[:1] == ["checkpoint"]:
@@ -35,7 +37,7 @@ def _write_checkpoint(words: list[str]) -> int:
     )
     parser.add_argument("shape", help="llama-8b, qwen3-0.6b, qwen3-14b, qwen3-moe or tiny.")
     parser.add_argument("folder")
-    parser.add_argument("--format", default="bf16", choices=["bf16", "gptq", "fp8"])
+    parser.add_argument("--format", default="bf16", type=str.lower, choices=FORMATS, help="The last two are GGUF.")
     arguments = parser.parse_args(words)
     launch = CheckpointLaunch("info", arguments.shape, arguments.folder, arguments.format)
     return Child("checkpoint writer", "cypris_workers.random_checkpoint", launch).wait()
