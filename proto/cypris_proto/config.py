@@ -7,6 +7,21 @@ from msgspec import Meta, Struct
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Meta(min_length=1)]
 LogLevel = Literal["debug", "info", "warning", "error"]
+Quantization = Literal[
+    "none",
+    "gptq",
+    "gptq_marlin",
+    "marlin",
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "fp8",
+    "fbgemm_fp8",
+    "bitsandbytes",
+    "qqq",
+    "squeezellm",
+    "gguf",
+]
 
 
 def option(description: str, *aliases: str, env: tuple[str, ...] = (), env_wins: bool = False) -> Meta:
@@ -21,7 +36,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class ModelConfig(Options, frozen=True, kw_only=True):
     """Model"""
 
-    model: Annotated[Text, option("A Hugging Face model id, or a folder.")]
+    model: Annotated[Text, option("A Hugging Face model id, a folder or a GGUF file. ID:Q4_K_M picks one GGUF file.")]
     served_model_name: Annotated[
         tuple[Text, ...], option("Names that the API answers to. Default: the model as given.")
     ] = ()
@@ -35,8 +50,20 @@ class ModelConfig(Options, frozen=True, kw_only=True):
         option("The type of weights and activations. auto follows the checkpoint, but is 16 bits on a GPU."),
     ] = "auto"
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"], option("dummy reads no weights and draws them from --seed.")
+        Literal["auto", "safetensors", "pt", "gguf", "bitsandbytes", "dummy"],
+        option(
+            "Which files to read, where a model has several kinds. pt is .pt or .bin. bitsandbytes equals "
+            "-q bitsandbytes. dummy reads no weights and draws them from --seed."
+        ),
     ] = "auto"
+    quantization: Annotated[
+        Quantization,
+        option(
+            "Not needed for a quantized checkpoint, whose tensors decide. fp8 and bitsandbytes (nf4) quantize an "
+            "unquantized one while it loads.",
+            "-q",
+        ),
+    ] = "none"
     rope_scaling: Annotated[dict[str, Any] | None, option("JSON that replaces the model's RoPE scaling.")] = None
     rope_theta: Annotated[Annotated[float, Meta(gt=1)] | None, option("Replace the model's RoPE base.")] = None
     seed: Annotated[

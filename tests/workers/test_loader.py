@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-from cypris_workers.loader import EMBEDDING, HEAD, Loader
+from cypris_workers.loader import EMBEDDING, HEAD
+from tests.support.loaded import load, same_weights, weights_of
 from tests.support.models import edit_json, write_tiny_model
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -21,14 +21,8 @@ def folder(tmp_path):
 
 
 def opened(folder, **options):
-    loader = Loader(ModelConfig(model=str(folder), device="cpu", **options))
-    description, model = loader.describe(), loader.allocate()
-    loader.fill()
-    return description, model.state_dict()
-
-
-def same_weights(one, other):
-    return one.keys() == other.keys() and all(map(torch.equal, one.values(), other.values()))
+    description, model = load(folder, device="cpu", **options)
+    return description, weights_of(model)
 
 
 def edit_tensors(folder, changes):
@@ -41,8 +35,8 @@ def edit_tensors(folder, changes):
     ("changes", "cause"),
     [
         ({DOWN: None}, f"lacks {DOWN}"),
-        ({DOWN: torch.zeros(64, 64)}, r"has shape \[64, 64\], but config.json implies \[64, 128\]"),
-        ({DOWN: torch.zeros(64, 128, dtype=torch.int8)}, "is I8"),
+        ({DOWN: torch.zeros(64, 64)}, r"has shape \[64, 64\], but the config implies \[64, 128\]"),
+        ({DOWN: torch.zeros(64, 128, dtype=torch.int8)}, "int8"),
         ({"model.layers.2.input_layernorm.weight": torch.ones(64)}, "does not account for: model.layers.2"),
     ],
 )
@@ -56,7 +50,6 @@ def test_wrong_tensors_are_named(folder, changes, cause):
     ("changes", "cause"),
     [
         ({"architectures": ["BertModel"]}, "BertModel is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
         ({"hidden_size": ...}, "hidden_size"),
         ({"num_key_value_heads": 3}, "do not divide"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
@@ -111,7 +104,7 @@ def test_tensors_decide_whether_the_head_is_tied(folder):
 
 def test_dummy_weights_need_no_file_and_follow_the_seed(folder):
     (folder / "model.safetensors").unlink()
-    with pytest.raises(StartupError, match="no safetensors"):
+    with pytest.raises(StartupError, match="has no weights"):
         opened(folder)
     first, again, other = (opened(folder, load_format="dummy", seed=seed)[1] for seed in (1, 1, 2))
     assert same_weights(first, again) and not same_weights(first, other)

@@ -71,17 +71,17 @@ def test_nan_fails_one_request_and_poisons_no_page(folder, reference):
     engine = LocalEngine(folder, dtype="float32")
     greedy = Sampling(temperature=0, logit_bias={99: -100.0}, logprobs=1)
     (expected,) = engine.generate([PROMPT], 30, greedy)
-    engine.model.model.embed_tokens.weight[99] = torch.nan
+    engine.model.model.embed_tokens.stack[0][99] = torch.nan
     broken, healthy = engine.generate([[99] * 40, PROMPT], 30, greedy)
     assert (broken.finish, len(broken.tokens), healthy.tokens) == ("error", 40, expected.tokens)
-    engine.model.model.embed_tokens.weight[99] = 1
+    engine.model.model.embed_tokens.stack[0][99] = 1
     (mended,) = engine.generate([[99] * 40], 30, greedy)
     assert (mended.finish, mended.cached_tokens) == ("length", 0)
 
 
 def test_nan_in_a_prompts_scores_fails_the_request(folder, reference):
     engine = LocalEngine(folder, replace(SMALL, step_tokens=4), dtype="float32")
-    engine.model.model.embed_tokens.weight[99] = torch.nan
+    engine.model.model.embed_tokens.stack[0][99] = torch.nan
     (result,) = engine.generate([[5, 99, *PROMPT]], 0, Sampling(prompt_logprobs=1))
     assert result.finish == "error" and len(result.scores) < len(PROMPT)
 

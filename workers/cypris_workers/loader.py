@@ -3,15 +3,20 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from cypris_kernels.packed.layout import Packed
 from cypris_proto.config import ModelConfig
 from cypris_proto.description import LayerGroup, ModelDescription
-from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json
-from cypris_workers.checkpoint.text import read_text_interface
-from cypris_workers.checkpoint.weights import Stored, check_tensors, draw_tensors, index_tensors, load_tensors
+from cypris_workers.checkpoint.base import Checkpoint, Shapes, Weights
+from cypris_workers.checkpoint.files import Repository
+from cypris_workers.checkpoint.folder import Folder
+from cypris_workers.checkpoint.stored import Stored, type_name
+from cypris_workers.checkpoint.weights import check_tensors, draw_tensors, load_tensors
 from cypris_workers.device import choose_device, choose_dtype, describe_device
-from cypris_workers.layers.parameters import place
-from cypris_workers.models.config import DecoderConfig, parse_config
+from cypris_workers.formats.quantized import Quantized
+from cypris_workers.layers.parameters import checkpoint_tensors, matrices, place
+from cypris_workers.models.config import parse_config
 from cypris_workers.models.llama import CausalLM
 from cypris_workers.runner.kv_store import group_layers
 from cypris_workers.runner.memory import memory_needs
@@ -22,47 +27,79 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class Loader:
     def __init__(self, options: ModelConfig) -> None:
         self._options = options
-        self._repository = Repository(options.model, options.revision, options.download_dir)
-        self._folder = self._repository.fetch(SMALL_FILES)
-        self.config = parse_config(read_json(self._folder / "config.json"), options)
+        self._checkpoint = _open_checkpoint(options)
+        self.config = parse_config(self._checkpoint.config, options)
         self.device = choose_device(options)
+        self._model = CausalLM(self.config)
+        self._weights = {} if options.load_format == "dummy" else self._match_weights()
         self.dtype = choose_dtype(options, self.config.dtype, self.device)
-        self._stored = None if options.load_format == "dummy" else index_tensors(self._repository, self._folder)
-        if self._stored is not None and self.config.tied_head:
-            self.config = _settle_tied_head(self.config, self._stored)
-        self._model = CausalLM(self.config).to(self.dtype)
-        if self._stored is not None:
-            check_tensors(self._model, self._stored)
+        self._place(torch.device("meta"))
+
+    @property
+    def largest_packed(self) -> int:
+        """The number of weights, padding included, in the largest packed matrix after fusing. 0 if all are plain."""
+        packed = [matrix for matrix in matrices(self._model) if isinstance(matrix, Packed)]
+        return max((len(matrix) * matrix.layout.columns for matrix in packed), default=0)
 
     def describe(self) -> ModelDescription:
-        weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        resident: list[Tensor | Packed] = [*self._model.parameters(), *matrices(self._model)]
+        weight_bytes = sum(weight.nbytes for weight in resident)
         return ModelDescription(
             architecture=self.config.architecture,
-            dtype=str(self.dtype).removeprefix("torch."),
+            dtype=type_name(self.dtype),
             default_length=self.config.rotary.default_length,
             longest_length=self.config.rotary.longest_length,
             layer_groups=[LayerGroup(self.config.windows[layers[0]]) for layers in group_layers(self.config.windows)],
-            text=read_text_interface(self._options, self._repository, self._folder, self.config.vocab_size),
+            text=self._checkpoint.text(self._options, self.config.vocab_size),
             device=describe_device(self.device),
             memory=memory_needs(self.config, weight_bytes, self.dtype, self.device),
         )
 
     def allocate(self) -> CausalLM:
         """The model on its device. It can run, but computes noise until `fill` has returned."""
-        place(self._model, self.device)
+        self._place(self.device)
         return self._model
 
     def fill(self) -> None:
-        if self._stored is None:
+        if self._options.load_format == "dummy":
             draw_tensors(self._model, self._options.seed or 0)
         else:
-            load_tensors(self._model, self._stored)
+            load_tensors(self._model, self._weights)
+
+    def _match_weights(self) -> Weights:
+        """One source for each of the model's tensors."""
+        shapes = _shapes(self._model)
+        weights = self._checkpoint.weights({HEAD: shapes[EMBEDDING], **shapes})
+        if self.config.tied_head and not _tie_head(weights):
+            self.config = replace(self.config, tied_head=False)
+            self._model = CausalLM(self.config)
+            shapes = _shapes(self._model)
+        check_tensors(shapes, weights)
+        return {name: weights[name] for name in shapes}
+
+    def _place(self, device: torch.device) -> None:
+        quantized = {name: weight for name, weight in self._weights.items() if isinstance(weight, Quantized)}
+        place(self._model, quantized, self.dtype, device)
 
 
-def _settle_tied_head(config: DecoderConfig, stored: dict[str, Stored]) -> DecoderConfig:
+def _open_checkpoint(options: ModelConfig) -> Checkpoint:
+    repository = Repository(options.model, options.revision, options.download_dir)
+    return Folder(repository, options.load_format)
+
+
+def _shapes(model: CausalLM) -> Shapes:
+    """Before the model is placed, when all of it is plain."""
+    return {name: tuple(target.shape) for name, target in checkpoint_tensors(model) if isinstance(target, Tensor)}
+
+
+def _tie_head(weights: Weights) -> bool:
     """A tied table may be saved under either name, or both. Two different tables are not tied, whatever the label."""
-    if HEAD in stored and EMBEDDING in stored and not torch.equal(stored[HEAD].read(), stored[EMBEDDING].read()):
-        return replace(config, tied_head=False)
-    if HEAD in stored:
-        stored[EMBEDDING] = stored.pop(HEAD)
-    return config
+    head, embedding = weights.get(HEAD), weights.get(EMBEDDING)
+    if head and embedding:
+        if not (isinstance(head, Stored) and isinstance(embedding, Stored)):
+            return False
+        if not torch.equal(head.read(), embedding.read()):
+            return False
+    if head:
+        weights[EMBEDDING] = weights.pop(HEAD)
+    return True

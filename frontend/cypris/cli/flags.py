@@ -61,10 +61,10 @@ class Flag:
             elif self.is_switch:
                 value = BOOLEANS.get(value.lower(), value)
             elif isinstance(self.kind, inspect.LiteralType):
-                choices = {str(choice): choice for choice in self.kind.values}
-                if value.lower() not in choices:
-                    raise StartupError(f"{source}: {value!r} is not one of {', '.join(choices)}")
-                value = choices[value.lower()]
+                choices = {str(choice).replace("_", "-"): choice for choice in self.kind.values}
+                if (spelled := value.lower().replace("_", "-")) not in choices:
+                    raise StartupError(f"{source}: {value!r} is not one of {', '.join(map(str, self.kind.values))}")
+                value = choices[spelled]
             elif isinstance(self.kind, inspect.FloatType):
                 value = float(value)
             elif isinstance(self.kind, inspect.IntType):

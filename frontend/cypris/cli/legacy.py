@@ -21,7 +21,6 @@ ABSENT = {
     ("--pipeline-parallel-size", "-pp"): "1",
     ("--data-parallel-size", "-dp"): "1",
     ("--distributed-executor-backend",): "mp",
-    ("--quantization", "-q"): "none",
     ("--kv-cache-dtype",): "auto",
     ("--cpu-offload-gb",): "0",
 }

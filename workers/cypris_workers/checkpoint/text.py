@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from cypris_proto.description import TextInterface, TokenizerFiles
 from cypris_proto.errors import StartupError
 from cypris_proto.sampling import MAX_REPETITION_PENALTY, MAX_TEMPERATURE, MIN_REPETITION_PENALTY
 from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json, read_text
-from cypris_workers.checkpoint.tokenizer import load_tokenizer, named_tokens
+from cypris_workers.checkpoint.tokenizer import Settings, load_tokenizer, named_tokens
 
 INHERITED_SAMPLING = {
     "temperature": (0, MAX_TEMPERATURE),
@@ -28,22 +29,45 @@ log = logging.getLogger(__name__)
 def read_text_interface(options: ModelConfig, repository: Repository, folder: Path, vocab_size: int) -> TextInterface:
     """`folder` holds the repository's small files."""
     generation = read_json(folder / "generation_config.json", required=False)
-    model_config = read_json(folder / "config.json")
+    # The files often disagree on the end tokens, and stopping too late is the worse mistake.
+    end_tokens = _ids(read_json(folder / "config.json").get("eos_token_id")) | _ids(generation.get("eos_token_id"))
+    return build_text_interface(
+        options, vocab_size, lambda: _read_tokenizer(options, repository, folder), end_tokens, generation
+    )
+
+
+def build_text_interface(
+    options: ModelConfig,
+    vocab_size: int,
+    own_tokenizer: Callable[[], tuple[Tokenizer, Settings]],
+    end_tokens: set[int],
+    generation: dict[str, Any],
+) -> TextInterface:
+    """`own_tokenizer` is called unless --tokenizer replaces it.
+
+    Its settings are as in tokenizer_config.json: bos_token, eos_token, add_bos_token, and chat_template as text.
+    `generation` is as in generation_config.json.
+    """
     if options.tokenizer:
         repository = Repository(options.tokenizer, download_dir=options.download_dir)
-        folder = repository.fetch(SMALL_FILES)
-    tokenizer, settings = load_tokenizer(repository, folder, options.trust_remote_code)
+        tokenizer, settings = _read_tokenizer(options, repository, repository.fetch(SMALL_FILES))
+    else:
+        tokenizer, settings = own_tokenizer()
     special = named_tokens(settings)
-    # The files often disagree on the end tokens, and stopping too late is the worse mistake.
-    end_tokens = _ids(model_config.get("eos_token_id")) | _ids(generation.get("eos_token_id"))
-    end_tokens |= _ids(tokenizer.token_to_id(special.get("eos_token", "")))
+    end_tokens = end_tokens | _ids(tokenizer.token_to_id(special.get("eos_token", "")))
+    given = options.chat_template
     files = TokenizerFiles(
         definition=tokenizer.to_str().encode(),
         special_tokens=special,
         bos_id=_bos_id(tokenizer, settings, special),
-        chat_template=_given_template(options.chat_template) if options.chat_template else _template(folder, settings),
+        chat_template=_given_template(given) if given else settings.get("chat_template"),
     )
     return TextInterface(vocab_size, files, sorted(end_tokens), _sampling_defaults(generation))
+
+
+def _read_tokenizer(options: ModelConfig, repository: Repository, folder: Path) -> tuple[Tokenizer, Settings]:
+    tokenizer, settings = load_tokenizer(repository, folder, options.trust_remote_code)
+    return tokenizer, settings | {"chat_template": None if options.chat_template else _template(folder, settings)}
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:

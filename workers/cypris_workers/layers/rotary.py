@@ -111,7 +111,16 @@ class YarnRotary(Rotary, frozen=True, kw_only=True, tag="yarn"):
         return 1 + growth
 
 
-AnyRotary = Rotary | LinearRotary | DynamicRotary | Llama3Rotary | YarnRotary
+class DividedRotary(Rotary, frozen=True, kw_only=True, tag="divided"):
+    """GGUF states Llama 3's scaling as its outcome."""
+
+    divisors: tuple[Factor, ...]  # One for each frequency.
+
+    def frequencies(self, head_size: int, length: int) -> Tensor:
+        return _geometric(self.rope_theta, head_size) / torch.tensor(self.divisors)
+
+
+AnyRotary = Rotary | LinearRotary | DynamicRotary | Llama3Rotary | YarnRotary | DividedRotary
 
 
 def _geometric(base: float, head_size: int) -> Tensor:

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-from cypris_workers.layers.rotary import AnyRotary, Rotary
+from cypris_workers.layers.rotary import AnyRotary, DividedRotary, Rotary
 
 Size = Annotated[int, Meta(ge=1)]
 
@@ -117,6 +117,9 @@ def parse_config(raw: dict[str, Any], options: ModelConfig) -> DecoderConfig:
         raise StartupError(f"config.json has {heads} attention heads, which {kv_heads} KV heads do not divide")
     if head_size % 2 or not 4 <= head_size <= LARGEST_HEAD:
         raise StartupError(f"the head size is {head_size}; even sizes from 4 to {LARGEST_HEAD} are supported")
+    rotary = _parse_rotary(keys, options)
+    if isinstance(rotary, DividedRotary) and len(rotary.divisors) != head_size // 2:
+        raise StartupError(f"RoPE has {len(rotary.divisors)} divisors, but the head size implies {head_size // 2}")
     return DecoderConfig(
         architecture=architecture,
         vocab_size=keys.vocab_size,
@@ -126,7 +129,7 @@ def parse_config(raw: dict[str, Any], options: ModelConfig) -> DecoderConfig:
         kv_heads=kv_heads,
         head_size=head_size,
         windows=keys.windows(),
-        rotary=_parse_rotary(keys, options),
+        rotary=rotary,
         norm_eps=keys.rms_norm_eps,
         qkv_bias=family is Qwen2 or (keys.attention_bias and family in (Llama, Qwen3)),
         output_bias=keys.attention_bias and family in (Llama, Qwen3),
@@ -150,9 +153,6 @@ def _identify(raw: dict[str, Any]) -> tuple[str, type[Llama]]:
     if name.lower() not in supported:
         families = ", ".join(family.__name__ for family in FAMILIES.values())
         raise StartupError(f"the architecture {name} is not supported; this release serves {families}")
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-        raise StartupError(f"the checkpoint is quantized ({method}); this release serves unquantized weights")
     # Like transformers, go by model_type where the two disagree.
     family = FAMILIES.get(str(raw.get("model_type")), supported[name.lower()])
     return f"{family.__name__}ForCausalLM", family

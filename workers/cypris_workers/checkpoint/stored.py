@@ -1,0 +1,58 @@
+"""A tensor in a file, known by its header until it is read."""
+
+import math
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from cypris_proto.errors import StartupError
+
+COPIED_AT_ONCE = 2**24  # Elements. Mapped pages count as the process's memory until they are unmapped.
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    key: str  # Its name in the file.
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]  # On the CPU. It is called again for each piece, so it should only map the file.
+
+    def __str__(self) -> str:
+        return f"{self.key} in {self.path.name}"
+
+    def fill(self, target: Tensor) -> None:
+        at_once = max(1, COPIED_AT_ONCE // math.prod(self.shape[1:]))
+        for first in range(0, len(target), at_once):
+            target[first : first + at_once].copy_(self.read()[first : first + at_once])
+
+
+def map_tensor(
+    path: Path, key: str, shape: tuple[int, ...], dtype: torch.dtype, start: int, strides: tuple[int, ...] | None = None
+) -> Stored:
+    """The tensor that begins at byte `start`. Each read has a mapping of its own, which ends with its last view."""
+    count = math.prod(shape)
+    if count and strides:
+        count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if start + count * dtype.itemsize > path.stat().st_size:
+        raise StartupError(f"{path} is cut short: it ends before {key} does")
+
+    def read() -> Tensor:
+        if not count:
+            return torch.empty(shape, dtype=dtype)
+        skipped = start % mmap.ALLOCATIONGRANULARITY
+        with path.open("rb") as file:
+            length = skipped + count * dtype.itemsize
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=start - skipped)
+        flat = torch.frombuffer(pages, dtype=dtype, offset=skipped)
+        return flat.as_strided(shape, strides) if strides else flat.view(shape)
+
+    return Stored(path, key, shape, dtype, read)
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,108 @@
+"""Lists the tensors of a safetensors file or of one that torch.save wrote, without reading them."""
+
+import math
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import torch
+from torch import Tensor
+
+from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.stored import Stored, map_tensor
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+LONGEST_HEADER = 10**8
+DTYPES = {
+    "BOOL": torch.bool,
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+class Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[Count, ...]
+    data_offsets: tuple[Count, Count]
+
+
+def list_tensors(path: Path) -> dict[str, Stored]:
+    try:
+        return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickled(path)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _list_safetensors(path: Path) -> dict[str, Stored]:
+    """The library would refuse a file that is cut short without saying which tensor is lost."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length <= LONGEST_HEADER else b""
+    try:
+        fields = msgspec.json.decode(header, type=dict[str, object])
+        fields.pop("__metadata__", None)
+        entries = msgspec.convert(fields, dict[str, Entry])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise StartupError(f"{path} is cut short or is not a safetensors file: {error}") from None
+    stored = {}
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in DTYPES:
+            raise StartupError(f"{key} in {path.name} has the type {entry.dtype}, which is not supported")
+        dtype, (start, end) = DTYPES[entry.dtype], entry.data_offsets
+        if end - start != math.prod(entry.shape) * dtype.itemsize:
+            raise StartupError(f"{key} in {path.name} has {end - start} bytes, which do not fit its shape and type")
+        stored[key] = map_tensor(path, key, entry.shape, dtype, 8 + length + start)
+    return stored
+
+
+def _list_pickled(path: Path) -> dict[str, Stored]:
+    """torch maps the whole file for as long as any tensor lives, so only the tensors' places are kept."""
+    tensors = _unpickle(path)
+    origin = _origin_of_mapping(next((tensor.data_ptr() for tensor in tensors.values() if tensor.numel()), 0))
+    return {
+        key: map_tensor(path, key, tuple(tensor.shape), tensor.dtype, tensor.data_ptr() - origin, tensor.stride())
+        for key, tensor in tensors.items()
+    }
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    if not zipfile.is_zipfile(path):
+        raise StartupError(f"{path} is cut short, or is not a file that torch.save has written since torch 1.6")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        what = f"code ({named[1]})" if named else "more than tensors"
+        raise StartupError(f"{path} holds {what}, and loading it could run anything: save it as safetensors") from None
+    except Exception as error:  # A damaged pickle fails in any way.
+        raise StartupError(f"{path} is damaged: {str(error).partition(chr(10))[0]}") from None
+    for wrapper in ("state_dict", "model"):
+        if isinstance(contents, dict) and isinstance(contents.get(wrapper), dict):
+            contents = contents[wrapper]
+    if not isinstance(contents, dict):
+        raise StartupError(f"{path} does not hold tensors by name")
+    for key, value in contents.items():
+        if not (isinstance(key, str) and isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided):
+            raise StartupError(f"{key} in {path.name} is not a dense tensor")
+    return contents
+
+
+def _origin_of_mapping(address: int) -> int:
+    """The address of the first byte of the file that is mapped at `address`."""
+    for span, _, offset, *_ in map(bytes.split, Path("/proc/self/maps").read_bytes().splitlines()):
+        start, end = (int(bound, 16) for bound in span.split(b"-"))
+        if start <= address < end:
+            return start - int(offset, 16)
+    return 0
