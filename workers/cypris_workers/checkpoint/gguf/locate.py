@@ -1,0 +1,129 @@
+"""From what the user named to the files of one GGUF model, on this machine."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.files import Repository
+from cypris_workers.checkpoint.folder import NOT_WEIGHTS, USUAL_NAMES
+from cypris_workers.checkpoint.gguf.header import has_magic
+
+PART_NUMBER = re.compile(r"-\d{5}-of-(\d{5})(?=(\.gguf)?$)", re.IGNORECASE)
+TYPE_LABEL = re.compile(r"(?<![a-z0-9])([it]?q\d(_[a-z0-9]{1,3})+|b?fp?(16|32))(?![a-z0-9_])", re.IGNORECASE)
+LISTING_SECONDS = 10
+
+
+def locate(repository: Repository, *, preferred: bool) -> list[Path]:
+    """The parts in order; or none, if the model is not GGUF. The name may end in :TAG, to pick among several."""
+    given, tag = os.path.expanduser(repository.name), None
+    if os.path.isfile(given):
+        return _locate_file(Path(given), preferred)
+    if ":" in given and not os.path.isdir(given):
+        name, _, tag = repository.name.rpartition(":")
+        repository = replace(repository, name=name)
+    if os.path.isdir(folder := os.path.expanduser(repository.name)):
+        files = _list_folder(Path(folder))
+    elif not repository.name.startswith((".", "/", "~")) and repository.name.count("/") < 2:
+        files = _list_hub(repository, wanted=preferred or tag is not None)
+    elif tag is None and given.lower().endswith(".gguf"):
+        raise StartupError(f"the file {os.path.abspath(given)} does not exist (on the hub, write OWNER/MODEL:FILE)")
+    else:
+        return []
+
+    models = sorted({_part_names(name)[0] for name, is_gguf in files.items() if is_gguf and not _is_side_file(name)})
+    if tag is None and (not models or (_has_other_weights(files) and not preferred)):
+        return []
+    names = _part_names(_choose(repository.name, models, tag))
+    found = repository.fetch([glob.escape(name) for name in names])
+    return _all_present([found / name for name in names])
+
+
+def _locate_file(path: Path, preferred: bool) -> list[Path]:
+    if not (preferred or path.suffix.lower() == ".gguf" or has_magic(path)):
+        return []
+    return _all_present([path.with_name(name) for name in _part_names(path.name)])
+
+
+def _list_folder(folder: Path) -> dict[str, bool]:
+    """Whether each file is GGUF. A large model's parts often have a subfolder."""
+    names = [name for pattern in ("*", "*/*") for name in glob.glob(pattern, root_dir=folder)]
+    files = [name for name in names if os.path.isfile(folder / name)]
+    return {name: name.lower().endswith(".gguf") or has_magic(folder / name) for name in files}
+
+
+def _list_hub(repository: Repository, wanted: bool) -> dict[str, bool]:
+    """As `_list_folder`. Unless GGUF is `wanted`, a model whose other weights are cached costs no request."""
+    from huggingface_hub import model_info, snapshot_download  # Slow to import, and a folder does not need it.
+
+    name, revision = repository.name, repository.revision
+    try:
+        snapshot = snapshot_download(
+            name, revision=revision, cache_dir=repository.download_dir, allow_patterns=[], local_files_only=True
+        )
+        cached = _list_folder(Path(snapshot))
+    except (OSError, ValueError):
+        cached = {}
+    if _has_other_weights(cached) and not wanted:
+        return cached
+    try:
+        siblings = model_info(name, revision=revision, timeout=LISTING_SECONDS).siblings or []
+    except Exception:  # The hub's HTTP library, and so its errors, vary by release.
+        # If nothing is cached either, a download fails with the reason.
+        return cached or (_list_folder(repository.fetch([])) if wanted else {})
+    return {sibling.rfilename: sibling.rfilename.lower().endswith(".gguf") for sibling in siblings}
+
+
+def _has_other_weights(files: dict[str, bool]) -> bool:
+    others = [name for name, is_gguf in files.items() if not is_gguf and "/" not in name]
+    return any(name.endswith(tuple(USUAL_NAMES)) and not name.startswith(NOT_WEIGHTS) for name in others)
+
+
+def _is_side_file(name: str) -> bool:
+    """A vision projector, or an importance matrix. A model that was made with the latter may say so too."""
+    name = Path(name).name.lower()
+    return "mmproj" in name or ("imatrix" in name and not TYPE_LABEL.search(name))
+
+
+def _choose(source: str, models: list[str], tag: str | None) -> str:
+    matches = _matching(models, tag) if tag else models
+    if len(matches) == 1:
+        return matches[0]
+    if not models:
+        raise StartupError(f"{source} has no GGUF model")
+    problem = "several GGUF models" if matches else "no GGUF model"
+    choices = _tags(matches or models, models)
+    raise StartupError(
+        f"{source} has {problem}{f' named {tag}' if tag else ''}: pick one of {', '.join(choices)}, "
+        f"as in {source}:{choices[0]}"
+    )
+
+
+def _matching(models: list[str], tag: str) -> list[str]:
+    """A tag is a file's name, or whole words of it: Q6_K is not in Q6_K_L, nor F16 in BF16."""
+    tag = _part_names(tag)[0]
+    words = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
+    return [tag] if tag in models else [name for name in models if words.search(name)]
+
+
+def _tags(names: Iterable[str], models: list[str]) -> list[str]:
+    """For each, its type if that tells it from the other models, or else its name."""
+    labels = {name: TYPE_LABEL.search(Path(name).name) for name in names}
+    return [label[0] if label and _matching(models, label[0]) == [name] else name for name, label in labels.items()]
+
+
+def _part_names(name: str) -> list[str]:
+    """The names of all the parts, from that of any."""
+    if not (number := PART_NUMBER.search(name)) or not (count := int(number[1])):
+        return [name]
+    return [PART_NUMBER.sub(f"-{index + 1:05}-of-{count:05}", name) for index in range(count)]
+
+
+def _all_present(paths: list[Path]) -> list[Path]:
+    for number, path in enumerate(paths, 1):
+        if not os.path.isfile(path):
+            raise StartupError(f"{path} is missing: it is part {number} of the model's {len(paths)}")
+    return paths
