@@ -36,7 +36,7 @@ def edit_tensors(folder, changes):
     [
         ({DOWN: None}, f"lacks {DOWN}"),
         ({DOWN: torch.zeros(64, 64)}, r"has shape \[64, 64\], but the config implies \[64, 128\]"),
-        ({DOWN: torch.zeros(64, 128, dtype=torch.int8)}, "int8"),
+        ({DOWN: torch.zeros(64, 128, dtype=torch.int8)}, f"model.safetensors lacks {DOWN}_scale"),
         ({"model.layers.2.input_layernorm.weight": torch.ones(64)}, "does not account for: model.layers.2"),
     ],
 )

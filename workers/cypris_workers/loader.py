@@ -8,12 +8,15 @@ from torch import Tensor
 from cypris_kernels.packed.layout import Packed
 from cypris_proto.config import ModelConfig
 from cypris_proto.description import LayerGroup, ModelDescription
+from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Checkpoint, Shapes, Weights
 from cypris_workers.checkpoint.files import Repository
-from cypris_workers.checkpoint.folder import Folder
+from cypris_workers.checkpoint.folder import SUFFIXES, Folder
+from cypris_workers.checkpoint.gguf import Gguf, find_gguf
 from cypris_workers.checkpoint.stored import Stored, type_name
 from cypris_workers.checkpoint.weights import check_tensors, draw_tensors, load_tensors
 from cypris_workers.device import choose_device, choose_dtype, describe_device
+from cypris_workers.formats.hints import hint_of, log_hints, log_weights, quantize_plain
 from cypris_workers.formats.quantized import Quantized
 from cypris_workers.layers.parameters import checkpoint_tensors, matrices, place
 from cypris_workers.models.config import parse_config
@@ -31,9 +34,10 @@ class Loader:
         self.config = parse_config(self._checkpoint.config, options)
         self.device = choose_device(options)
         self._model = CausalLM(self.config)
-        self._weights = {} if options.load_format == "dummy" else self._match_weights()
-        self.dtype = choose_dtype(options, self.config.dtype, self.device)
+        self._weights = self._read_headers()
+        self.dtype = choose_dtype(options, self._own_dtype(), self.device)
         self._place(torch.device("meta"))
+        log_weights(self._model, self._weights, self.dtype)
 
     @property
     def largest_packed(self) -> int:
@@ -66,8 +70,21 @@ class Loader:
         else:
             load_tensors(self._model, self._weights)
 
+    def _read_headers(self) -> Weights:
+        """One source for each of the model's tensors, unless they are to be drawn."""
+        hint, is_gguf = hint_of(self._options), isinstance(self._checkpoint, Gguf)
+        settings = self._checkpoint.config.get("quantization_config", {})
+        if self._options.load_format == "dummy":
+            if hint or settings or is_gguf:
+                raise StartupError(
+                    "--load-format dummy draws only unquantized weights: `cypris bench` writes random quantized ones"
+                )
+            return {}
+        weights = quantize_plain(self._match_weights(), hint, spared=(EMBEDDING, HEAD))
+        log_hints(weights, hint, settings, is_gguf=is_gguf)
+        return weights
+
     def _match_weights(self) -> Weights:
-        """One source for each of the model's tensors."""
         shapes = _shapes(self._model)
         weights = self._checkpoint.weights({HEAD: shapes[EMBEDDING], **shapes})
         if self.config.tied_head and not _tie_head(weights):
@@ -77,13 +94,27 @@ class Loader:
         check_tensors(shapes, weights)
         return {name: weights[name] for name in shapes}
 
+    def _own_dtype(self) -> str | None:
+        """Quantizers often keep the config's float32 while they save 16 bits."""
+        embedding = self._weights.get(EMBEDDING)
+        if self.config.dtype in (None, "float32") and isinstance(embedding, Stored) and self._quantized():
+            return type_name(embedding.dtype)
+        return self.config.dtype
+
+    def _quantized(self) -> dict[str, Quantized]:
+        return {name: weight for name, weight in self._weights.items() if isinstance(weight, Quantized)}
+
     def _place(self, device: torch.device) -> None:
-        quantized = {name: weight for name, weight in self._weights.items() if isinstance(weight, Quantized)}
-        place(self._model, quantized, self.dtype, device)
+        place(self._model, self._quantized(), self.dtype, device)
 
 
 def _open_checkpoint(options: ModelConfig) -> Checkpoint:
     repository = Repository(options.model, options.revision, options.download_dir)
+    preferred = "gguf" in (options.load_format, options.quantization)
+    if options.load_format not in SUFFIXES and (gguf := find_gguf(repository, preferred=preferred)):
+        return gguf
+    if options.load_format == "gguf":
+        raise StartupError(f"--load-format gguf, but {options.model} has no GGUF file")
     return Folder(repository, options.load_format)
 
 

@@ -26,7 +26,7 @@ class Repository:
         if local.is_dir():
             return local
         if local.exists():
-            raise StartupError(f"{self.name} is a file: give the folder that holds config.json and the safetensors")
+            raise StartupError(f"{self.name} is a file, and is not read as GGUF: give the folder with config.json")
         if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
             raise StartupError(f"the folder {os.path.abspath(local)} does not exist")
         return self._download(patterns)

@@ -13,6 +13,7 @@ from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json
 from cypris_workers.checkpoint.stored import Stored
 from cypris_workers.checkpoint.tensor_files import list_tensors
 from cypris_workers.checkpoint.text import read_text_interface
+from cypris_workers.formats.detect import check_settings, gather_layers
 
 USUAL_NAMES = {".safetensors": "model", ".bin": "pytorch_model", ".pt": "model"}
 SUFFIXES = {"safetensors": (".safetensors",), "pt": (".pt", ".bin")}  # By --load-format. Otherwise, all.
@@ -29,10 +30,11 @@ class Folder:
         self._folder = repository.fetch(SMALL_FILES)
         config = read_json(self._folder / "config.json")
         self._quantization = _gather_quantization(self._folder, config)
+        check_settings(self._quantization)
         self.config = config | {"quantization_config": self._quantization}
 
     def weights(self, shapes: Shapes) -> Weights:
-        return dict(_merge([list_tensors(path) for path in self._weight_files()]))
+        return gather_layers(_merge([list_tensors(path) for path in self._weight_files()]), shapes, self._quantization)
 
     def text(self, options: ModelConfig, vocab_size: int) -> TextInterface:
         return read_text_interface(options, self._repository, self._folder, vocab_size)

@@ -2,8 +2,9 @@
 
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from os.path import commonpath
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from cypris_proto.errors import StartupError
 
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 COPIED_AT_ONCE = 2**24  # Elements. Mapped pages count as the process's memory until they are unmapped.
 
 
@@ -56,3 +58,15 @@ def map_tensor(
 
 def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def lacking(names: Collection[str], files: Mapping[str, Path]) -> StartupError:
+    """`files` has the file of each tensor that is there. That of the first name's closest neighbour is blamed."""
+    first = min(names).replace(".", "/")
+    closest = max(files, key=lambda name: len(commonpath([name.replace(".", "/").lstrip("/"), first])), default=None)
+    return StartupError(f"{files[closest].name if closest else 'the checkpoint'} lacks {some(names)}")
+
+
+def some(names: Iterable[str], most: int = 4) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

@@ -1,9 +1,8 @@
 """Fills a model from a checkpoint's tensors, after proving from their headers that it can."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from os.path import commonpath
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from cypris_kernels.packed.layout import Packed
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Shapes, Weights
-from cypris_workers.checkpoint.stored import Stored, type_name
+from cypris_workers.checkpoint.stored import FLOAT_TYPES, Stored, lacking, some, type_name
 from cypris_workers.formats.quantized import Quantized
 from cypris_workers.layers.parameters import checkpoint_tensors
 from cypris_workers.progress import progress_bar
@@ -22,7 +21,6 @@ CACHE_SCALES = (
     *(f".{part}_{kind}" for part in ("q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")),
     *(f".{part}_proj.output_scale" for part in "qkv"),
 )
-FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 READERS = 8
 DUMMY_STD = 0.02
 
@@ -30,9 +28,9 @@ DUMMY_STD = 0.02
 def check_tensors(shapes: Shapes, weights: Weights) -> None:
     """Each of `shapes` must have its tensor, and no tensor that matters may be left over."""
     if missing := shapes.keys() - weights.keys():
-        raise lacking(missing, weights)
+        raise lacking(missing, {name: tensor.path for name, tensor in weights.items()})
     if extra := [weights[name] for name in weights.keys() - shapes.keys() if not _is_harmless(name, weights[name])]:
-        described = _some(f"{tensor.key} ({tensor.path.name})" for tensor in extra)
+        described = some(f"{tensor.key} ({tensor.path.name})" for tensor in extra)
         raise StartupError(f"the checkpoint has tensors that its config does not account for: {described}")
     for name, shape in shapes.items():
         tensor = weights[name]
@@ -41,13 +39,6 @@ def check_tensors(shapes: Shapes, weights: Weights) -> None:
             raise StartupError(f"{where} is {type_name(tensor.dtype)}, and belongs to no known quantized format")
         if tensor.shape != shape:
             raise StartupError(f"{where} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
-
-
-def lacking(names: Iterable[str], present: Mapping[str, Stored | Quantized]) -> StartupError:
-    """Blames the file that has the closest neighbour of the first name."""
-    first = min(names).replace(".", "/")
-    closest = max(present, key=lambda name: len(commonpath([name.replace(".", "/").lstrip("/"), first])), default=None)
-    return StartupError(f"{present[closest].path.name if closest else 'the checkpoint'} lacks {_some(names)}")
 
 
 def load_tensors(model: nn.Module, weights: Weights) -> None:
@@ -80,8 +71,3 @@ def _fill(model: nn.Module, title: str, fill: Callable[[str, Tensor | Packed], N
     with ThreadPoolExecutor(READERS) as pool, progress_bar(title, sum(t.nbytes for t in targets.values())) as advance:
         for _, target in zip(pool.map(fill, targets, targets.values()), targets.values(), strict=True):
             advance(target.nbytes)
-
-
-def _some(names: Iterable[str], most: int = 4) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

@@ -1,0 +1,69 @@
+"""--quantization and the config's label: what they add to the tensors, and the log's word on the outcome."""
+
+import logging
+from collections import Counter
+
+import torch
+from torch import nn
+
+from cypris_proto.config import ModelConfig
+from cypris_workers.checkpoint.base import Weights
+from cypris_workers.checkpoint.stored import Stored, type_name
+from cypris_workers.formats.detect import METHODS, QUANTIZERS
+from cypris_workers.formats.layer import Layer, Settings
+from cypris_workers.formats.quantized import Quantized
+from cypris_workers.layers.parameters import checkpoint_tensors
+
+log = logging.getLogger(__name__)
+
+
+def hint_of(options: ModelConfig) -> str | None:
+    if options.quantization != "none":
+        return options.quantization
+    return "bitsandbytes" if options.load_format == "bitsandbytes" else None
+
+
+def quantize_plain(weights: Weights, hint: str | None, spared: tuple[str, ...]) -> Weights:
+    """Quantizes the matrices of an unquantized checkpoint, if the hint is a format that needs no calibration."""
+    if hint not in QUANTIZERS or _format_names(weights):
+        return weights
+    return weights | {
+        name: QUANTIZERS[hint](Layer(name.removesuffix(".weight"), weight.shape[0], weight.shape[1], {}, {}), weight)
+        for name, weight in weights.items()
+        if isinstance(weight, Stored) and len(weight.shape) == 2 and name not in spared
+    }
+
+
+def log_hints(weights: Weights, hint: str | None, settings: Settings, *, is_gguf: bool) -> None:
+    names = _format_names(weights)
+    found = " and ".join(names) or "not quantized"
+
+    def fits(method: str) -> bool:
+        return is_gguf if method == "gguf" else any(METHODS[method] in name for name in names)
+
+    if hint and not names and not fits(hint):
+        made = " and ".join(QUANTIZERS)
+        log.warning("Ignoring --quantization %s: the weights are %s, and only %s are made at load.", hint, found, made)
+    elif hint:
+        outcome = "agree" if fits(hint) else "differ"
+        log.info("--quantization %s is a hint, and the tensors decide. They %s: they are %s.", hint, outcome, found)
+    is_marlin = settings.get("is_marlin_format") or settings.get("checkpoint_format") == "marlin"
+    if (label := "marlin" if is_marlin else str(settings.get("quant_method"))) in METHODS and not fits(label):
+        log.info("The config says %s, but the tensors decide: they are %s.", label, found)
+
+
+def log_weights(model: nn.Module, weights: Weights, dtype: torch.dtype) -> None:
+    sizes: Counter[str] = Counter()
+    for name, target in checkpoint_tensors(model):
+        source = weights.get(name)
+        sizes[source.name if isinstance(source, Quantized) else type_name(dtype)] += target.nbytes
+    log.info("Weights: %s.", ", ".join(f"{_size(size)} of {name}" for name, size in sizes.most_common()))
+
+
+def _format_names(weights: Weights) -> list[str]:
+    return sorted({weight.name for weight in weights.values() if isinstance(weight, Quantized)})
+
+
+def _size(count: int) -> str:
+    unit = min(3, max(1, (count.bit_length() - 1) // 10))
+    return f"{count / 1024**unit:.1f} {'KMG'[unit - 1]}iB"
