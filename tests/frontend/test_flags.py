@@ -32,6 +32,18 @@ def test_a_command_line_written_for_aphrodite():
     assert "--enable-chunked-prefill" in notice
 
 
+@pytest.mark.parametrize(
+    ("words", "value"),
+    [
+        ("-q None", "none"),
+        ("--quantization=gptq-marlin", "gptq_marlin"),
+        ("-q compressed_tensors", "compressed-tensors"),
+    ],
+)
+def test_the_spellings_of_quantization(words, value):
+    assert read(f"m {words}")[1].quantization == value
+
+
 def test_flags_beat_variables_except_for_the_key(monkeypatch):
     variables = {"CYPRIS_MODEL": "m", "CYPRIS_HOST": "h", "APHRODITE_API_KEY": "k", "CYPRIS_PORT": "tcp://service:80"}
     for name, value in variables.items():
@@ -51,6 +63,7 @@ def test_flags_beat_variables_except_for_the_key(monkeypatch):
         ("m --port web", "--port"),
         ("m --dtype int8", "--dtype: 'int8' is not one of auto"),
         ("m --rope-scaling linear", "--rope-scaling"),
+        ("m -q aqlm", "--quantization: 'aqlm' is not one of awq, "),
         ("m -tp 2", "--tensor-parallel-size 2 is not supported"),
     ],
 )

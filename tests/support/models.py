@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from cypris_workers.random_checkpoint import write_tokenizer
 
@@ -35,3 +36,9 @@ def edit_json(path, **changes):
 def reference_logprobs(model, tokens):
     """[tokens - 1, vocabulary]: line i scores token i + 1."""
     return model(torch.tensor([tokens[:-1]], device=model.device)).logits[0].float().log_softmax(-1).cpu()
+
+
+def edit_tensors(folder, changes):
+    """A value of None removes its tensor."""
+    tensors = load_file(path := folder / "model.safetensors") | changes
+    save_file({name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}, path)

@@ -1,15 +1,19 @@
 """Checkpoints as people really have them: they load, or the error says what is wrong."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-from cypris_workers.loader import EMBEDDING, HEAD
+from cypris_workers.checkpoint import stored
+from cypris_workers.loader import EMBEDDING, HEAD, Loader
 from tests.support.loaded import load, same_weights, weights_of
-from tests.support.models import edit_json, write_tiny_model
+from tests.support.models import edit_json, edit_tensors, write_tiny_model
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -23,12 +27,6 @@ def folder(tmp_path):
 def opened(folder, **options):
     description, model = load(folder, device="cpu", **options)
     return description, weights_of(model)
-
-
-def edit_tensors(folder, changes):
-    """A value of None removes its tensor."""
-    tensors = load_file(path := folder / "model.safetensors") | changes
-    save_file({name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}, path)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +88,78 @@ def test_shards_stale_buffers_and_other_formats_beside_them(folder, tmp_path_fac
     (folder / "part-1.safetensors").unlink()
     with pytest.raises(StartupError, match=r"part-1\.safetensors is listed"):
         opened(folder)
+
+
+def test_two_models_in_one_folder_are_not_mixed(folder):
+    (folder / "model.safetensors").rename(folder / "a.safetensors")
+    (folder / "b.safetensors").write_bytes((folder / "a.safetensors").read_bytes())
+    with pytest.raises(StartupError, match=r"is in both a\.safetensors and b\.safetensors"):
+        opened(folder)
+    (folder / "quantize_config.json").write_text('{"model_file_base_name": "b"}')
+    assert HEAD in opened(folder)[1]
+
+
+def without_safetensors(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("files", "index"),
+    [(["pytorch_model.bin"], False), (["a.bin", "b.bin"], True), (["a.bin", "b.bin"], False), (["weights.pt"], False)],
+)
+def test_weights_that_torch_saved(folder, files, index, monkeypatch):
+    _, expected = opened(folder)
+    tensors = without_safetensors(folder)
+    tensors[DOWN] = torch.cat([torch.ones(3, 64), tensors[DOWN].T])[3:].T  # Views are saved as views.
+    homes = {name: files[number % len(files)] for number, name in enumerate(tensors)}
+    for file in files:
+        torch.save({name: tensor for name, tensor in tensors.items() if homes[name] == file}, folder / file)
+    if index:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    for name in ("training_args.bin", "optimizer.pt", "scheduler.pt"):
+        torch.save(range(3), folder / name)
+    monkeypatch.setattr(stored, "COPIED_AT_ONCE", 1000)
+    assert same_weights(opened(folder)[1], expected)
+
+
+def test_load_format_picks_the_kind_of_file(folder):
+    _, expected = opened(folder)
+    torch.save({"state_dict": expected | {DOWN: torch.ones(64, 128)}}, folder / "pytorch_model.bin")
+    assert same_weights(opened(folder)[1], expected)
+    assert opened(folder, load_format="pt")[1][DOWN].eq(1).all()
+    without_safetensors(folder)
+    for load_format, cause in (("safetensors", r"no \.safetensors file"), ("gguf", "no GGUF file")):
+        with pytest.raises(StartupError, match=cause):
+            opened(folder, load_format=load_format)
+
+
+def test_a_pickle_that_has_code_or_is_cut_short_is_refused(folder):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.makedirs, (str(folder / "made"),)
+
+    tensors, path = without_safetensors(folder), folder / "pytorch_model.bin"
+    torch.save(tensors | {"extra": MakesAFolder()}, path)
+    with pytest.raises(StartupError, match=r"pytorch_model\.bin holds code \(os\.makedirs\)"):
+        opened(folder)
+    assert not (folder / "made").exists()
+    torch.save(tensors, path)
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(StartupError, match=r"pytorch_model\.bin is cut short"):
+        opened(folder)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_no_file_stays_mapped(folder, file):
+    if file.endswith(".bin"):
+        torch.save(without_safetensors(folder), folder / file)
+    loader = Loader(ModelConfig(model=str(folder), device="cpu"))
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+    loader.allocate()
+    loader.fill()
+    assert str(folder) not in Path("/proc/self/maps").read_text()
 
 
 def test_tensors_decide_whether_the_head_is_tied(folder):

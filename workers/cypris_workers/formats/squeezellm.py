@@ -11,7 +11,7 @@ from cypris_workers.formats.quantized import Quantized
 
 
 def recognises(layer: Layer) -> bool:
-    labelled = layer.settings.get("quant_method") == "squeezellm"
+    labelled = layer.settings.get("quant_method") == "squeezellm" or "wbits" in layer.settings
     return layer.has_any("lookup_table") or (labelled and layer.has_any("qweight") and not layer.has_any("scales"))
 
 
