@@ -29,7 +29,8 @@ class Quantized:
         return self.rows, self.layout.inputs
 
     def fill(self, target: Packed) -> None:
-        at_once = max(1, READ_AT_ONCE // (self.layout.columns * ROW_GRAIN)) * ROW_GRAIN
+        most = READ_AT_ONCE if target.low.is_cuda else READ_AT_ONCE // 16  # malloc keeps what each reader has freed.
+        at_once = max(1, most // (self.layout.columns * ROW_GRAIN)) * ROW_GRAIN
         for first in range(0, self.rows, at_once):
             rows = slice(first, min(first + at_once, self.rows))
             piece = self.read(rows, target.low.device)
