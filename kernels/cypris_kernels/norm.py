@@ -5,12 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, cpu
 from cypris_kernels.card import await_inputs
+from cypris_kernels.cpu.layer import add_rms_norm_cpu
 
 
 def add_rms_norm(stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     """Add `update` to the residual `stream` in place, and return its norm. Both are [tokens, width]."""
+    if cpu.takes(stream):
+        return add_rms_norm_cpu(stream, update, weight, eps)
     return (add_rms_norm_triton if stream.is_cuda else add_rms_norm_reference)(stream, update, weight, eps)
 
 

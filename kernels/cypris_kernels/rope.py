@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, cpu
 from cypris_kernels.card import await_inputs
+from cypris_kernels.cpu.layer import rope_and_store_cpu
 from cypris_kernels.norm import add_rms_norm_reference
 from cypris_kernels.paged import PagedKV, Tokens
 
@@ -28,6 +29,8 @@ def rope_and_store(qkv: Tensor, angles: Tensor, norm: HeadNorm | None, tokens: T
     qkv is [tokens, (heads + 2 * kv heads) * head size]. angles is [positions, head size] float32: cosines,
     then sines. Element i of a head is paired with element i + head size / 2.
     """
+    if cpu.takes(qkv):
+        return rope_and_store_cpu(qkv, angles, norm, tokens, cache)
     return (rope_and_store_triton if qkv.is_cuda else rope_and_store_reference)(qkv, angles, norm, tokens, cache)
 
 

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import torch
 
+from cypris_kernels import cpu
 from cypris_proto.description import Sizes
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import WorkerLaunch
@@ -75,8 +76,8 @@ def _start(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies
     assert isinstance(order, Allocate)
     gc.freeze()  # A collection that walks all of torch would hold up a step for tens of milliseconds.
     runner = start_runner(loader, order.sizes, graphs=not launch.engine.enforce_eager)
-    if loader.device.type == "cuda":
-        torch.set_num_threads(1)  # Host copies are small from here on, and a thread pool would spin after each.
+    if loader.device.type == "cuda" or cpu.library():
+        torch.set_num_threads(1)  # What is left to torch on the host is small, and its pool would spin after each.
     gc.freeze()
     replies.send(Ready())
     return runner

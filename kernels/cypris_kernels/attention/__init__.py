@@ -7,12 +7,14 @@ depends only on the step's token bucket and can be replayed from a CUDA graph.
 import torch
 from torch import Tensor
 
+from cypris_kernels import cpu
 from cypris_kernels.attention.decode import decode_attention
 from cypris_kernels.attention.flash import Parts
 from cypris_kernels.attention.prefill import prefill_attention
 from cypris_kernels.attention.reference import paged_attention_reference
 from cypris_kernels.attention.shared import shared_attention
 from cypris_kernels.attention.work import Work
+from cypris_kernels.cpu.layer import paged_attention_cpu
 from cypris_kernels.paged import PagedKV, Tokens
 
 
@@ -20,6 +22,8 @@ def paged_attention(queries: Tensor, scale: float, tokens: Tokens, cache: PagedK
     """queries and the result are [tokens, heads, head size]. The step's own KV is in the cache already."""
     if queries.is_cuda:
         return paged_attention_triton(queries, scale, tokens, cache, work)
+    if cpu.takes(queries):
+        return paged_attention_cpu(queries, scale, tokens, cache)
     return paged_attention_reference(queries, scale, tokens, cache)
 
 

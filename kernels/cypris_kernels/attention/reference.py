@@ -1,4 +1,4 @@
-"""Paged attention in plain torch: the CPU path, and the kernels' oracle."""
+"""Paged attention in plain torch: the kernels' oracle, and the path of a CPU with no compiler."""
 
 from collections.abc import Iterator
 from itertools import groupby

@@ -7,7 +7,9 @@ with less start-up and tail than cuBLAS. With many, cuBLAS is as fast, unless an
 import torch
 from torch import Tensor
 
+from cypris_kernels import cpu
 from cypris_kernels.activation import silu_gate
+from cypris_kernels.cpu.matmul import linear_cpu
 from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
 from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import linear_tile
@@ -18,6 +20,8 @@ WIDENED_AT_ONCE = 2**22  # Elements. A whole head in float32 would take gigabyte
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Tensor:
     """x [tokens, inputs] times weight [outputs, inputs] transposed. `gated` applies `silu_gate` to the result."""
+    if cpu.takes(x):
+        return linear_cpu(x, weight, bias, gated)
     if x.is_cuda and (tile := linear_tile(len(x), weight, gated)):
         return linear_triton(x, weight, bias, gated, tile)
     if x.is_cuda and gated and bias is None and fills_the_card(len(x), weight):

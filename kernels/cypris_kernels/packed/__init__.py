@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from cypris_kernels import cpu
 from cypris_kernels.activation import silu_gate
+from cypris_kernels.cpu.matmul import linear_cpu, look_up_cpu
 from cypris_kernels.linear import linear
 from cypris_kernels.packed.layout import Packed
 from cypris_kernels.packed.reference import dequantize_reference, packed_linear_reference
@@ -22,10 +24,14 @@ def stacked_linear(x: Tensor, stack: Sequence[Tensor | Packed], bias: Tensor | N
 
 def look_up(table: Tensor | Packed, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """[len(rows), inputs]: some rows of an embedding table."""
+    if isinstance(table, Packed) and cpu.takes(rows):
+        return look_up_cpu(table, rows, dtype)
     return table[rows] if isinstance(table, Tensor) else dequantize_reference(table[rows]).to(dtype).contiguous()
 
 
 def _multiply(x: Tensor, weight: Tensor | Packed, bias: Tensor | None, gated: bool) -> Tensor:
+    if cpu.takes(x):
+        return linear_cpu(x, weight, bias, gated)
     if isinstance(weight, Tensor):
         return linear(x, weight, bias, gated=gated)
     return packed_linear_reference(x, weight, bias, gated)

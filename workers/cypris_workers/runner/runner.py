@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cypris_kernels import cpu
 from cypris_kernels.attention.tiles import Heads
 from cypris_proto.description import Sizes
 from cypris_proto.sampling import Sampling
@@ -86,6 +87,8 @@ class Runner:
     def compile_kernels(self) -> None:
         """Run every shape on padding, so that nothing compiles or loads later. The weights' values do not matter."""
         if not self._on_gpu:
+            with progress_bar("Compiling kernels", 1):
+                cpu.library()
             return
         with progress_bar("Compiling kernels", len(jobs := self._every_shape())) as advance:
             for function, shape in jobs:

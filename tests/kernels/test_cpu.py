@@ -1,0 +1,191 @@
+"""The C kernels against the torch references, for each instruction set that this machine has."""
+
+import functools
+import itertools
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from cypris_kernels import cpu
+from cypris_kernels.attention.reference import paged_attention_reference
+from cypris_kernels.cpu.layer import add_rms_norm_cpu, paged_attention_cpu, rope_and_store_cpu
+from cypris_kernels.cpu.matmul import linear_cpu, look_up_cpu
+from cypris_kernels.linear import linear_reference
+from cypris_kernels.norm import add_rms_norm_reference
+from cypris_kernels.packed.layout import STEP, UNUSED, Layout, Packed, Unpacked
+from cypris_kernels.packed.reference import dequantize_reference, packed_linear_reference
+from cypris_kernels.paged import PagedKV, Tokens
+from cypris_kernels.rope import HeadNorm, rope_and_store_reference
+from tests.support.compare import assert_lines_close
+from tests.support.paged import paged_step
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+COMPILERS = ["cc", *["cc -march=haswell"] * ("avx512f" in Path("/proc/cpuinfo").read_text())]
+FORMS = [
+    *({"bits": bits, "shift": shift} for bits in (2, 3, 4, 5, 6) for shift in (None, "zeros", "offsets")),
+    *({"bits": bits, "shift": None, "stepped": True} for bits in (3, 6)),
+    *({"bits": bits, "shift": "offsets", "stepped": True} for bits in (2, 4, 5)),
+    {"bits": 4, "shift": "zeros", "stepped": True},
+    {"bits": 8},
+    {"bits": 8, "shift": "zeros"},
+    {"bits": 8, "kind": "float8"},
+    {"bits": 4, "kind": "table", "table": tuple((n - 7.3) ** 3 / 50 for n in range(16))},
+    {"bits": 4, "kind": "table", "table": tuple((n - 7.3) ** 3 / 50 for n in range(16)), "stepped": True},
+    {"bits": 4, "kind": "row tables"},
+]
+
+
+@functools.cache
+def built_by(compiler):
+    with mock.patch.dict(os.environ, CC=compiler):
+        return cpu.library.__wrapped__()
+
+
+@pytest.fixture(autouse=True, params=COMPILERS)
+def instruction_set(request, monkeypatch, default_device):
+    monkeypatch.setattr(cpu, "library", lambda: built_by(request.param))
+    with torch.device("cpu"):
+        yield
+
+
+def random_packed(rows, inputs, columns, group, scale_dtype, **form):
+    layout = Layout(inputs=inputs, columns=columns, group=group, scale_dtype=scale_dtype, **form)
+    order = torch.cat([torch.arange(inputs), torch.full((columns - inputs,), UNUSED)])[torch.randperm(columns)]
+    weight = Packed.empty(layout, rows, order if columns > inputs else None, torch.device("cpu"))
+    codes = torch.randint(2**layout.bits, (rows, columns), dtype=torch.uint8)
+    if layout.kind == "float8":
+        codes[codes & 127 == 127] = 0  # NaN
+    scales, offsets = torch.randn(2, rows, layout.groups) / 2**layout.bits / (200 if layout.stepped else 10)
+    shifts = {None: None, "zeros": torch.randint(-3, 4, scales.shape), "offsets": offsets}[layout.shift]
+    steps = torch.randint(256, (rows, columns // STEP)) if layout.stepped else None
+    weight.write(Unpacked(codes, scales, shifts, steps, torch.randn(rows, 16) if layout.kind == "row tables" else None))
+    return weight
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(str(form[key]) for key in form if key != "table"))
+def test_every_layout(form):
+    # Short last groups, several slabs, and an order with padding.
+    shapes = [(38, 96, 96, 16), (70, 1632, 1632, 256), (22, 203, 224, 48), (18, 576, 576, 576)]
+    for shape, scale_dtype in zip(shapes, itertools.cycle(DTYPES)):
+        weight = random_packed(*shape, scale_dtype, **form)
+        for tokens, dtype, gated in [(1, torch.float32, False), (7, torch.float32, True), (2, torch.float16, False)]:
+            x, bias = torch.randn(tokens, shape[1]).to(dtype), torch.randn(len(weight)).to(dtype) / 8
+            assert_lines_close(
+                linear_cpu(x, weight, bias, gated), packed_linear_reference(x.float(), weight, bias, gated)
+            )
+        rows = torch.tensor([len(weight) - 1, 0, 5, 5], dtype=torch.int32)
+        assert_lines_close(look_up_cpu(weight, rows, torch.float32), dequantize_reference(weight[rows]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(6, 5), (202, 576), (50, 1571)])
+def test_plain_weights(outputs, inputs, dtype):
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    for tokens, gated in itertools.product([0, 1, 2, 3, 4, 5, 8, 301], [False, True]):
+        x, bias = torch.randn(inputs, tokens).to(dtype).T, weight[:, 0] if tokens % 2 else None
+        expected = linear_reference(x.double(), weight.double(), None if bias is None else bias.double(), gated)
+        assert_lines_close(linear_cpu(x, weight, bias, gated), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_results_are_rounded_as_torch_rounds_them(dtype):
+    special = [torch.inf, -torch.inf, torch.nan, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1e-7, 7e4, 3.4e38]
+    weight = torch.cat([torch.tensor(special), torch.randn(500)])[:, None]
+    out = linear_cpu(torch.ones(1, 1, dtype=dtype), weight, None, False)
+    torch.testing.assert_close(out, weight.T.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_float8():
+    weight = random_packed(1, 256, 256, 256, torch.float32, bits=8, kind="float8")
+    weight.write(Unpacked(codes := torch.arange(256).byte()[None], torch.ones(1, 1)))
+    out = look_up_cpu(weight, torch.tensor([0]), torch.float32)
+    torch.testing.assert_close(out, codes.view(torch.float8_e4m3fn).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("gated", [False, True])
+def test_what_is_not_finite_spoils_its_own_results_only(dtype, poison, gated):
+    plain, packed = torch.randn(40, 64).to(dtype), random_packed(40, 64, 64, 32, dtype, bits=4)
+    for weight, tokens in itertools.product([plain, packed], [1, 6]):
+        x = torch.randn(tokens, 64).to(dtype)
+        x[0, 37] = poison
+        out = linear_cpu(x, weight, None, gated)
+        assert not out[0].isfinite().any() and out[1:].isfinite().all()
+    plain[3, 9] = packed.scales[3, 1] = poison
+    for weight, tokens in itertools.product([plain, packed], [1, 6]):
+        out = linear_cpu(torch.randn(tokens, 64).to(dtype), weight, None, gated)
+        assert (out.isfinite() == (torch.arange(out.shape[1]) != 3)).all()
+
+
+def test_the_gate_over_its_whole_range():
+    x = torch.stack([torch.linspace(-80, 100, 999), torch.ones(999)], dim=1)
+    assert_lines_close(
+        linear_cpu(x + 0.01, torch.eye(2), None, True), linear_reference(x + 0.01, torch.eye(2), None, True)
+    )
+
+
+@pytest.mark.parametrize("row", [-1, 4])
+def test_a_row_that_the_table_lacks(row):
+    with pytest.raises(IndexError):
+        look_up_cpu(random_packed(4, 32, 32, 32, torch.float16, bits=8), torch.tensor([0, row]), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "width"), [(1, 576), (40, 99)])
+@pytest.mark.parametrize("with_update", [False, True])
+def test_add_rms_norm(tokens, width, with_update, dtype):
+    stream, weight = torch.randn(tokens, width).to(dtype) * 30, torch.randn(width).to(dtype)
+    update, expected_stream = torch.randn_like(stream) * 30 if with_update else None, stream.clone()
+    expected = add_rms_norm_reference(expected_stream, update, weight, 10.0)
+    assert_lines_close(add_rms_norm_cpu(stream, update, weight, 10.0), expected)
+    assert torch.equal(stream, expected_stream)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 1, 122)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_and_store(heads, kv_heads, head_size, normed, dtype):
+    tokens = Tokens(torch.tensor([1] * 20 + [0]).int(), torch.tensor([*range(5, 25), 40]).int())
+    table = torch.tensor([[0, 0, 4], [3, 1, 0]]).int()
+    qkv, angles = torch.randn(21, (heads + 2 * kv_heads) * head_size).to(dtype), torch.randn(48, head_size)
+    norm = HeadNorm(*torch.randn(2, head_size).to(dtype), 0.1) if normed else None
+    actual, expected = torch.zeros(2, 2, 5, kv_heads, 16, head_size, dtype=dtype)
+    assert_lines_close(
+        rope_and_store_cpu(qkv, angles, norm, tokens, PagedKV(*actual, table)),
+        rope_and_store_reference(qkv, angles, norm, tokens, PagedKV(*expected, table)),
+    )
+    assert_lines_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "dtype", "page_size", "window"),
+    [
+        (9, 3, 64, torch.bfloat16, 16, None),
+        (8, 2, 128, torch.float32, 64, None),
+        (7, 1, 120, torch.float16, 128, None),
+        (32, 1, 6, torch.float32, 16, 1),
+        (2, 2, 80, torch.float32, 32, 24),
+        (4, 2, 256, torch.float16, 64, 150),
+    ],
+)
+def test_attention(heads, kv_heads, head_size, dtype, page_size, window):
+    """The cache holds NaN wherever no token may look."""
+    sequences = [(1, 1), (1, 300), (70, 70), (1, 64), (2, 130), (45, 200), (1, 65), (40, 500)]
+    step = paged_step(sequences, heads, kv_heads, head_size, dtype, page_size, window)
+    arguments = step.queries, 0.3, step.tokens, step.cache
+    assert_lines_close(paged_attention_cpu(*arguments), paged_attention_reference(*arguments))
+
+
+@pytest.mark.parametrize("part", ["keys", "values"])
+def test_a_nan_in_the_cache_reaches_the_tokens_that_see_it(part):
+    step = paged_step([(10, 10), (1, 30)], 4, 2, 32, torch.bfloat16)
+    getattr(step.cache, part)[step.cache.page_table[step.tokens.rows[0], 0], 0, 6, 0] = torch.nan
+    out = paged_attention_cpu(step.queries, 0.3, step.tokens, step.cache)
+    assert out.isnan().flatten(1).any(1).tolist() == [False] * 6 + [True] * 4 + [False]
