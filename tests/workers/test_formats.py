@@ -128,7 +128,7 @@ def assert_logits_match(engine, reference):
     (result,) = engine.generate([prompt], 3, Sampling(temperature=0, logprobs=VOCAB, prompt_logprobs=VOCAB))
     errors = result.errors_against(reference_logprobs(reference, result.tokens))
     if any(matrix.low.is_cuda and matrix.layout.activation_peak for matrix in packed_in(engine.model)):
-        assert errors.square().mean().sqrt() < 0.2  # Activations may be rounded to 8 bits. Noise would score over 1.
+        assert errors.square().mean().sqrt() < 0.2  # Activations may be rounded to 8 bits.
     else:
         assert errors.abs().max() < 1e-3
 

@@ -69,6 +69,7 @@ class Loader:
             draw_tensors(self._model, self._options.seed or 0)
         else:
             load_tensors(self._model, self._weights)
+            torch.cuda.empty_cache()  # What unpacking used.
 
     def _read_headers(self) -> Weights:
         """One source for each of the model's tensors, unless they are to be drawn."""

@@ -72,7 +72,7 @@ def _choose_decoder(settings: Settings, words: Tensor, bits: int) -> Decoder:
         return _all_fields(lines, bits)
 
     def by_field(lines: Tensor) -> Tensor:
-        return as_stored(lines) + 1 & 2**bits - 1
+        return (as_stored(lines) + 1) & ((1 << bits) - 1)
 
     def by_word(lines: Tensor) -> Tensor:
         return as_stored(lines + (2 ** (8 * lines.itemsize) - 1) // (2**bits - 1))

@@ -92,7 +92,7 @@ class Layer:
 
 def centred(zeros: Tensor, bits: int) -> Tensor:
     """Unsigned zero points as a `Layout` has them: int8, counted from the middle code."""
-    return (zeros - 2 ** (bits - 1)).view(torch.int8)
+    return (zeros - (1 << bits - 1)).view(torch.int8)
 
 
 def as_codes(fields: Tensor, bits: int) -> Tensor:

@@ -59,12 +59,12 @@ def untile(words: Tensor, tiling: Tiling) -> Tensor:
 
 def group_scales(shuffled: Tensor) -> Tensor:
     """[rows, groups] from [groups, rows], in which each 64 are an 8 by 8 square transposed."""
-    return shuffled.unflatten(1, (-1, 8, 8)).transpose(2, 3).flatten(1).T
+    return shuffled.reshape(len(shuffled), -1, 8, 8).transpose(2, 3).flatten(1).T
 
 
 def channel_scales(shuffled: Tensor) -> Tensor:
     """[rows, 1] from [1, rows], in which each 32 are a 4 by 4 square of pairs transposed."""
-    return shuffled.unflatten(1, (-1, 4, 4, 2)).transpose(2, 3).flatten(1).T
+    return shuffled.reshape(1, -1, 4, 4, 2).transpose(2, 3).flatten(1).T
 
 
 @functools.cache
