@@ -3,11 +3,15 @@ import shlex
 import socket
 import subprocess
 
+import pytest
+
+from cypris_workers.random_checkpoint import write_checkpoint
+from tests.support.loaded import load, weights_of
 from tests.support.server import CYPRIS
 
 
 def test_bench_writes_a_checkpoint_then_launches_and_times_a_server(tmp_path):
-    subprocess.run([*CYPRIS, "bench", "checkpoint", "tiny", tmp_path], check=True)
+    subprocess.run([*CYPRIS, "bench", "checkpoint", "tiny", tmp_path, "--format", "BF16"], check=True)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     server = shlex.join([*CYPRIS, "run", str(tmp_path), "--port", port, "--device", "cpu"])
@@ -27,3 +31,15 @@ def test_a_real_model_is_never_overwritten(tmp_path):
     refusal = subprocess.run([*CYPRIS, "bench", "checkpoint", "tiny", tmp_path], capture_output=True, text=True)
     assert (refusal.returncode, "holds other files" in refusal.stderr) == (1, True)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("config.json", "{}")]
+
+
+@pytest.mark.parametrize("weight_format", ["gptq", "awq", "w4a16", "fp8", "q8_0", "q4_k_m"])
+def test_each_format_replaces_the_last_and_loads_packed_with_plausible_weights(weight_format, tmp_path):
+    write_checkpoint("tiny", tmp_path, "bf16")
+    plain = load(tmp_path)[0].memory.weights
+    write_checkpoint("tiny", tmp_path, weight_format)
+    description, model = load(tmp_path)
+    assert description.memory.weights < plain and description.text.tokenizer.chat_template
+    for name, weight in weights_of(model).items():
+        if weight.dim() == 2:
+            assert abs(weight.float().mean()) < 1e-3 and 0.019 < weight.float().std() < 0.022, name

@@ -79,7 +79,7 @@ def _rope_scaling(metadata: Metadata, name: str, divisors: Stored | None) -> dic
     if kind not in ("none", "linear", "yarn") or metadata.get(f"{prefix}.attn_factor", float, 1) != 1:
         raise StartupError(f"{metadata.path} has {kind} RoPE scaling of a kind that is not supported")
     if kind == "none" or metadata.get(key, float, 0) in (0, 1):
-        return divisors and {"rope_type": "divided", "divisors": divisors.read().flatten().tolist()}
+        return _divided(divisors) if divisors else None
     if divisors:
         raise StartupError(f"{metadata.path} has {kind} RoPE scaling on top of {ROPE_DIVISORS}: that is not supported")
     return {
@@ -88,6 +88,12 @@ def _rope_scaling(metadata: Metadata, name: str, divisors: Stored | None) -> dic
         "original_max_position_embeddings": metadata.get(f"{prefix}.original_context_length", Length, None),
         **{field: metadata.get(f"{prefix}.{own}", Factor, None) for field, own in YARN_KEYS.items()},
     }
+
+
+def _divided(divisors: Stored) -> dict[str, Any]:
+    if len(divisors.shape) != 1 or divisors.shape[0] > LARGEST_HEAD or not (divisors.read() > 0).all():
+        raise StartupError(f"{divisors} is not a positive number for each of RoPE's frequencies")
+    return {"rope_type": "divided", "divisors": divisors.read().tolist()}
 
 
 def _dtype(tensors: Mapping[str, Stored]) -> torch.dtype:

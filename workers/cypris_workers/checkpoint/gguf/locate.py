@@ -1,6 +1,7 @@
 """From what the user named to the files of one GGUF model, on this machine."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -15,6 +16,8 @@ from cypris_workers.checkpoint.gguf.header import has_magic
 PART_NUMBER = re.compile(r"-\d{5}-of-(\d{5})(?=(\.gguf)?$)", re.IGNORECASE)
 TYPE_LABEL = re.compile(r"(?<![a-z0-9])([it]?q\d(_[a-z0-9]{1,3})+|b?fp?(16|32))(?![a-z0-9_])", re.IGNORECASE)
 LISTING_SECONDS = 10
+
+log = logging.getLogger(__name__)
 
 
 def locate(repository: Repository, *, preferred: bool) -> list[Path]:
@@ -57,7 +60,7 @@ def _list_folder(folder: Path) -> dict[str, bool]:
 
 def _list_hub(repository: Repository, wanted: bool) -> dict[str, bool]:
     """As `_list_folder`. Unless GGUF is `wanted`, a model whose other weights are cached costs no request."""
-    from huggingface_hub import model_info, snapshot_download  # Slow to import, and a folder does not need it.
+    from huggingface_hub import HfApi, snapshot_download  # Slow to import, and a folder does not need it.
 
     name, revision = repository.name, repository.revision
     try:
@@ -70,10 +73,13 @@ def _list_hub(repository: Repository, wanted: bool) -> dict[str, bool]:
     if _has_other_weights(cached) and not wanted:
         return cached
     try:
-        siblings = model_info(name, revision=revision, timeout=LISTING_SECONDS).siblings or []
+        siblings = HfApi().model_info(name, revision=revision, timeout=LISTING_SECONDS).siblings or []
     except Exception:  # The hub's HTTP library, and so its errors, vary by release.
-        # If nothing is cached either, a download fails with the reason.
-        return cached or (_list_folder(repository.fetch([])) if wanted else {})
+        if any(cached.values()):
+            log.warning("The hub did not list the files of %s, so only those in the cache are known.", name)
+        elif wanted:
+            repository.fetch([])  # It fails too, and says why.
+        return cached
     return {sibling.rfilename: sibling.rfilename.lower().endswith(".gguf") for sibling in siblings}
 
 
