@@ -159,7 +159,7 @@ def pack_quantized(bits=4, group=32, symmetric=True, order=None):
     return pack
 
 
-def eight_bits(dtype, block=(1, None), scale="weight_scale", static=False, symmetric=True):
+def eight_bits(dtype, block=(1, None), scale="weight_scale", static=False, symmetric=True, divide=False):
     """`block` is the outputs and inputs that share a scale, where None is all of them."""
 
     def pack(rows, inputs):
@@ -169,6 +169,7 @@ def eight_bits(dtype, block=(1, None), scale="weight_scale", static=False, symme
         zeros = torch.randint(-20, 20, scales.shape, dtype=torch.int8) * (not symmetric)
         each = (torch.arange(rows)[:, None] // height, torch.arange(inputs) // width)
         parts = {"weight": codes, scale: scales.squeeze() if block == (None, None) else scales}
+        parts |= {scale: 1 / parts[scale]} if divide else {}
         parts |= {"input_scale": torch.tensor(0.1)} if static else {}
         parts |= {} if symmetric else {"weight_zero_point": zeros}
         return parts, (codes.float() - zeros[each]) * scales[each]

@@ -103,6 +103,10 @@ CASES = {
         eight_bits(FP8, (128, 128), "weight_scale_inv"),
         {"quant_method": "fp8", "weight_block_size": [128, 128]},
     ),
+    "fp8, scales that divide": (
+        eight_bits(FP8, scale="weight_scale_inv", divide=True),
+        {"quant_method": "fp8", "format": "float8_e4m3fn", "weight_scale_semantics": "inverse"},
+    ),
     "fp8, fbgemm": (eight_bits(FP8), {"quant_method": "fbgemm_fp8", "activation_scale_ub": 900.0}),
     "fp8, odd sizes": (eight_bits(FP8), {"quant_method": "fp8"}, ODD),
     "nf4": (bitsandbytes(), BNB),

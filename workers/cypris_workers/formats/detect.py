@@ -35,7 +35,7 @@ METHODS = {
     "qqq": "QQQ",
     "squeezellm": "SqueezeLLM",
 }
-PACKINGS = ("gptq", "gptq_v2", "marlin", "gemm", "qqq")  # Of GPTQ and AWQ. Others reuse these tensors' names.
+PACKINGS = ("gptq", "gptq_v2", "marlin", "gemm", "qqq", "float8_e4m3fn")  # Others reuse their tensors' names.
 QUANTIZERS: dict[str, Callable[[Layer, Stored], Quantized]] = {
     "fp8": fp8.quantize,
     "bitsandbytes": bitsandbytes.quantize,

@@ -1,6 +1,7 @@
 """FP8 weights with a scale for the tensor, for each output (fbgemm) or for each block; and making them at load."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -24,9 +25,12 @@ def recognises(layer: Layer) -> bool:
 def describe(layer: Layer) -> Quantized:
     weight = layer.take("weight", [FP8], (layer.rows, layer.inputs))
     block = layer.settings.get("weight_block_size")
-    # Despite its name, weight_scale_inv multiplies too.
     inverse = layer.has_any("weight_scale_inv") or (block and not layer.has_any("weight_scale"))
     grid = take_grid(layer, "weight_scale_inv" if inverse else "weight_scale", block)
+    # Despite its name, weight_scale_inv multiplies too, except in GPTQModel's files, which say so.
+    if layer.settings.get("weight_scale_semantics") == "inverse":
+        divisors = grid.scales
+        grid = replace(grid, scales=replace(divisors, dtype=torch.float32, read=lambda: 1 / divisors.read().float()))
     return scaled_matrix(layer, "FP8", weight, 8, grid, peak=_activation_peak(layer))
 
 
