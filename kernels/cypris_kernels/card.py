@@ -16,6 +16,10 @@ class Card:
     shared_bytes: int  # The most that one program may take.
 
     @property
+    def nvidia(self) -> bool:
+        return self.architecture.startswith("sm_")
+
+    @property
     def hopper(self) -> bool:
         """Later architectures have its features too, but none of them has been measured."""
         return self.architecture == "sm_90"

@@ -16,5 +16,6 @@ def test_kernels_compile_and_fit(name, pytestconfig):
     command = [sys.executable, "-m", "tests.support.compile_for", name]
     listing = subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath, text=True)
     kernels = [line.split() for line in listing.splitlines()]
-    assert {"_decode", "_prefill", "_truncate"} <= {kernel for kernel, _ in kernels}
-    assert [(kernel, shared) for kernel, shared in kernels if int(shared) > CARDS[name][1].shared_bytes] == []
+    assert {"_decode", "_prefill", "_truncate", "_dequantize"} <= {kernel for kernel, *_ in kernels}
+    assert [(kernel, shared) for kernel, shared, _ in kernels if int(shared) > CARDS[name][1].shared_bytes] == []
+    assert [kernel for kernel, _, races in kernels if int(races)] == []

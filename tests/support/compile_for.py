@@ -1,5 +1,6 @@
 """Compiles every kernel for a card that is not there: python -m tests.support.compile_for CARD."""
 
+import itertools
 import sys
 
 import torch
@@ -14,11 +15,18 @@ from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
 from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import linear_tile
 from cypris_kernels.norm import add_rms_norm_triton
+from cypris_kernels.packed.decode import dequantize_triton
+from cypris_kernels.packed.gpu import packed_linear_triton
+from cypris_kernels.packed.hopper import hopper_linear
+from cypris_kernels.packed.inputs import narrow_triton
+from cypris_kernels.packed.tiles import NARROW_SHAPES, UNPACKING_SHAPES, HopperTile
 from cypris_kernels.rope import HeadNorm, rope_and_store_triton
 from cypris_kernels.sampling.bias import Biases, add_bias_triton
 from cypris_kernels.sampling.penalties import penalize_and_scale_triton
 from cypris_kernels.sampling.pick import History, pick_triton
 from cypris_kernels.sampling.truncate import truncate_triton
+from tests.support.assembly import overwritten_operands
+from tests.support.packed import random_packed
 from tests.support.paged import paged_step
 
 CARDS = {
@@ -49,6 +57,23 @@ def compile_instead_of_launching(name):
     return compiled
 
 
+def launch_packed():
+    forms = [{"bits": 4}, {"bits": 3, "shift": "zeros"}, {"bits": 6, "stepped": True}, {"bits": 8, "kind": "float8"}]
+    forms += [{"bits": 4, "kind": "row tables"}, {"bits": 2, "shift": "offsets", "stepped": True}]
+    for form, dtype in zip(forms, itertools.cycle([torch.float16, torch.bfloat16])):
+        weight = random_packed(256, 1000, 1024, 32, **form)
+        for tokens in (1, 16, 64, 300):
+            packed_linear_triton(torch.empty(tokens, 1000, dtype=dtype), weight, None, True)
+        dequantize_triton(weight, dtype, torch.empty(3, dtype=torch.int32))
+    if card.current().hopper:
+        x, weight = torch.empty(256, 1024, dtype=torch.float16), random_packed(256, 1024, 1024, 128, bits=4)
+        for shape in UNPACKING_SHAPES:
+            hopper_linear(x, x, None, weight, None, True, HopperTile(shape))
+        weight = random_packed(256, 1024, 1024, 1024, bits=8)
+        for shape, dtype in zip(NARROW_SHAPES, itertools.cycle([torch.float8_e4m3fn, torch.int8])):
+            hopper_linear(x, *narrow_triton(x, dtype, 1.0), weight, None, True, HopperTile(shape))
+
+
 def launch_everything():
     half = torch.bfloat16
     shapes = [(32, 8, 128, half, 64, None), (9, 3, 64, torch.float16, 16, 100), (8, 4, 256, half, 64, None)]
@@ -73,6 +98,8 @@ def launch_everything():
         if gated and fills_the_card(2048, weight):
             gated_linear_triton(torch.empty(2048, inputs, dtype=half), weight)
 
+    launch_packed()
+
     scores, ints = torch.empty(1, 128256), torch.empty(1, 1024, dtype=torch.int32)
     add_bias_triton(scores, ints, Biases(ints, ints, scores))
     penalize_and_scale_triton(scores, ints, scores, ints)
@@ -84,4 +111,4 @@ if __name__ == "__main__":
     kernels = compile_instead_of_launching(sys.argv[1])
     launch_everything()
     for kernel in kernels:
-        print(kernel.name, kernel.metadata.shared)
+        print(kernel.name, kernel.metadata.shared, len(overwritten_operands(kernel)) if kernel.name == "_hopper" else 0)

@@ -1,7 +1,5 @@
 """Matrix products for a few tokens, whose whole cost is to stream the weights through the card once."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -9,9 +7,8 @@ from torch import Tensor
 
 from cypris_kernels import card
 from cypris_kernels.card import await_inputs
+from cypris_kernels.linear.epilogue import MOST_SPLIT_BLOCKS, arrivals_on, finish, finish_split, weight_rows
 from cypris_kernels.linear.tiles import LinearTile
-
-MOST_SPLIT_BLOCKS = 16384
 
 
 def linear_triton(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: LinearTile) -> Tensor:
@@ -30,7 +27,7 @@ def linear_triton(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, t
         weight,
         bias,
         partials,
-        _arrivals(x.device),
+        arrivals_on(x.device),
         len(x),
         outputs,
         inputs,
@@ -42,39 +39,6 @@ def linear_triton(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, t
         **card.early_launch(),
     )
     return out
-
-
-@functools.cache
-def _arrivals(device: torch.device) -> Tensor:
-    """Per block of outputs, how many of its splits have finished. All zero between launches."""
-    return torch.zeros(MOST_SPLIT_BLOCKS, dtype=torch.int32, device=device)
-
-
-@triton.jit
-def _weight_rows(outputs: tl.tensor, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """This program's rows. Gated, they alternate between gate and up, so that each pair meets in one program."""
-    index = tl.minimum(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), outputs - 1)
-    return (index // 2 + index % 2 * (outputs // 2) if GATED else index).to(tl.int64)
-
-
-@triton.jit
-def _finish(
-    out: tl.tensor,
-    result: tl.tensor,  # [tokens of the tile, rows]
-    bias: tl.tensor,  # Or None.
-    rows: tl.tensor,
-    tokens: tl.tensor,
-    outputs: tl.tensor,
-    GATED: tl.constexpr,
-) -> None:
-    if bias is not None:
-        result += tl.load(bias + rows).to(tl.float32)[None, :]
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, [result.shape[0], result.shape[1] // 2, 2]))
-        result, outputs = gate * tl.sigmoid(gate) * up, outputs // 2
-    token = tl.arange(0, result.shape[0])[:, None]
-    column = (tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1]))[None, :]
-    tl.store(out + token * outputs + column, result, (token < tokens) & (column < outputs))
 
 
 @triton.jit
@@ -90,7 +54,7 @@ def _matrix_vector(
     BLOCK_K: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    rows, lanes = _weight_rows(outputs, GATED, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    rows, lanes = weight_rows(outputs, GATED, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
     weights = weight + rows[:, None] * inputs + lanes
     # The first weights are on their way while the kernel before still runs.
     w = tl.load(weights, lanes < inputs, 0.0, eviction_policy="evict_first")
@@ -103,7 +67,7 @@ def _matrix_vector(
         )
         total += w.to(tl.float32) * part.to(tl.float32)
         w = upcoming
-    _finish(out, tl.sum(total, 1)[None, :], bias, rows, 1, outputs, GATED)
+    finish(out, tl.sum(total, 1)[None, :], bias, rows, 1, outputs, GATED)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -125,10 +89,9 @@ def _matrix_matrix(
     EVEN: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    block, split = tl.program_id(0), tl.program_id(1)
-    turns = tl.cdiv(inputs, BLOCK_K)
+    split, turns = tl.program_id(1), tl.cdiv(inputs, BLOCK_K)
     start, end = turns * split // SPLITS * BLOCK_K, turns * (split + 1) // SPLITS * BLOCK_K
-    rows = _weight_rows(outputs, GATED, BLOCK_N)
+    rows = weight_rows(outputs, GATED, BLOCK_N)
     await_inputs(EARLY)
 
     token, lanes = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_K)[None, :]
@@ -138,16 +101,4 @@ def _matrix_matrix(
         w = tl.load(weight + rows[:, None] * inputs + first + lanes, inside, 0.0, eviction_policy="evict_first")
         total = tl.dot(w, tl.trans(tl.load(x + token * inputs + first + lanes, inside & (token < tokens), 0.0)), total)
 
-    result = tl.trans(total)
-    if SPLITS == 1:
-        _finish(out, result, bias, rows, tokens, outputs, GATED)
-    else:  # The split that finishes last adds them all up, in a fixed order.
-        slots = partials + (block * SPLITS * BLOCK_M + token) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-        tl.store(slots + split * BLOCK_M * BLOCK_N, result, token < tokens)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + block, 1, sem="acq_rel") == SPLITS - 1:
-            tl.store(arrivals + block, 0)
-            merged = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            for other in tl.static_range(SPLITS):
-                merged += tl.load(slots + other * BLOCK_M * BLOCK_N, token < tokens, 0.0, cache_modifier=".cg")
-            _finish(out, merged, bias, rows, tokens, outputs, GATED)
+    finish_split(out, tl.trans(total), bias, partials, arrivals, rows, tokens, outputs, GATED, SPLITS)

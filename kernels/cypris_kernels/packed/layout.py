@@ -43,6 +43,7 @@ class Layout:
         assert self.bits in PLANE_BITS and self.columns % BLOCK == 0 and self.group % STEP == 0
         assert self.kind == "integer" or (self.bits == (8 if self.kind == "float8" else 4) and not self.shift)
         assert len(self.table) == (16 if self.kind == "table" else 0)
+        assert self.activation_peak is None or (self.bits == 8 and self.groups == 1 and not self.shift)
         assert self.bits < 8 or not (self.stepped or self.shift == "offsets")
 
     @property

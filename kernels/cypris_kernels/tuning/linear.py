@@ -1,7 +1,7 @@
 """Finds the fastest tile for each projection of some common models."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -34,7 +34,7 @@ MATRIX_TILES = [
 
 def measure_linear() -> Entries:
     entries: Entries = {}
-    for outputs, inputs, gated in dict.fromkeys(_projections()):
+    for outputs, inputs, gated in projections(heads=True):
         torch.cuda.empty_cache()
         weights = torch.randn(copies_of(2 * outputs * inputs), outputs, inputs, dtype=torch.bfloat16).mul_(0.02)
         for tokens in TOKEN_COUNTS:
@@ -46,23 +46,29 @@ def measure_linear() -> Entries:
     return entries
 
 
-def _projections() -> Iterator[tuple[int, int, bool]]:
+def projections(*, heads: bool) -> list[tuple[int, int, bool]]:
+    """Outputs, inputs, and whether it is gated."""
+    found = []
     for hidden, queries, keys, mlp, vocab in MODELS.values():
-        yield from ((queries + 2 * keys, hidden, False), (hidden, queries, False))
-        yield from ((2 * mlp, hidden, True), (hidden, mlp, False), (vocab, hidden, False))
+        found += [(queries + 2 * keys, hidden, False), (hidden, queries, False)]
+        found += [(2 * mlp, hidden, True), (hidden, mlp, False), *[(vocab, hidden, False)] * heads]
+    return list(dict.fromkeys(found))
+
+
+def after_norm(x: Tensor, multiply: Callable[[], object]) -> None:
+    """In a model, a product never follows another directly."""
+    add_rms_norm(x.view(-1, 16)[:1], None, x[0, :16], 1e-5)
+    multiply()
 
 
 def _time_candidates(product: Product, weights: Tensor) -> dict[LinearTile | None, float]:
     x = torch.randn(product.tokens, product.inputs, dtype=weights.dtype)
-
-    def after_norm(multiply: Callable[..., Tensor], weight: Tensor) -> None:
-        add_rms_norm(x.view(-1, 16)[:1], None, x[0, :16], 1e-5)  # A product never follows another directly.
-        multiply(x, weight, None, product.gated)
-
     times: dict[LinearTile | None, float] = {}
     tiles = [LinearTile(product.tokens, *tile) for tile in (VECTOR_TILES if product.tokens == 1 else MATRIX_TILES)]
     for tile in dict.fromkeys([None, default_tile(product), *tiles]):
         multiply = partial(linear_triton, tile=tile) if tile else linear_reference
         with contextlib.suppress(OutOfResources):
-            times[tile] = microseconds([partial(after_norm, multiply, weight) for weight in weights])
+            times[tile] = microseconds(
+                [partial(after_norm, x, partial(multiply, x, weight, None, product.gated)) for weight in weights]
+            )
     return times

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cypris_kernels import cpu
 from cypris_kernels.attention.tiles import Heads
+from cypris_kernels.compiling import compiling_only
 from cypris_proto.description import Sizes
 from cypris_proto.sampling import Sampling
 from cypris_proto.worker_messages import NewRow, Step, StepResult
@@ -85,12 +86,12 @@ class Runner:
 
     @torch.inference_mode()
     def compile_kernels(self) -> None:
-        """Run every shape on padding, so that nothing compiles or loads later. The weights' values do not matter."""
+        """Go through every shape, so that nothing compiles or loads later. The weights' values do not matter."""
         if not self._on_gpu:
             with progress_bar("Compiling kernels", 1):
                 cpu.library()
             return
-        with progress_bar("Compiling kernels", len(jobs := self._every_shape())) as advance:
+        with progress_bar("Compiling kernels", len(jobs := self._every_shape())) as advance, compiling_only():
             for function, shape in jobs:
                 function(shape)
                 advance(1)

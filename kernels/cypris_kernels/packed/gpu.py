@@ -1,0 +1,50 @@
+"""Chooses the kernel for a packed product on a GPU."""
+
+import torch
+from torch import Tensor
+
+from cypris_kernels import card
+from cypris_kernels.activation import silu_gate_triton
+from cypris_kernels.packed.decode import dequantize_triton
+from cypris_kernels.packed.hopper import hopper_linear
+from cypris_kernels.packed.inputs import narrow_triton, reorder_triton
+from cypris_kernels.packed.layout import Packed
+from cypris_kernels.packed.matrix import MOST_TOKENS, matrix_linear
+from cypris_kernels.packed.tiles import hopper_tile
+from cypris_kernels.packed.vector import vector_linear
+
+UNPACKED_AT_ONCE = 2**25  # Weights. It bounds the scratch memory of a product by cuBLAS.
+
+
+def packed_linear_triton(
+    x: Tensor, weight: Packed, bias: Tensor | None, gated: bool, out: Tensor | None = None
+) -> Tensor:
+    """`out`, if given, is some columns of a wider tensor. It cannot be gated."""
+    layout, half = weight.layout, x.element_size() == 2
+    result = x.new_empty(len(x), len(weight) // 2 if gated else len(weight)) if out is None else out
+    if weight.order is not None:
+        x = reorder_triton(x, weight.order)
+    on_hopper = half and card.current().hopper and weight.tables is None
+    sizes = (len(x), len(weight), layout.columns, layout.bits)
+    if half and len(x) == 1 and card.current().nvidia:
+        vector_linear(result, x, weight, bias, gated)
+    elif on_hopper and layout.activation_peak and (tile := hopper_tile(*sizes, narrow=True)):
+        dtype = torch.float8_e4m3fn if layout.kind == "float8" else torch.int8
+        hopper_linear(result, *narrow_triton(x, dtype, layout.activation_peak), weight, bias, gated, tile)
+    elif on_hopper and (tile := hopper_tile(*sizes, narrow=False)):
+        hopper_linear(result, x, None, weight, bias, gated, tile)
+    elif half and len(x) <= MOST_TOKENS:
+        matrix_linear(result, x, weight, bias, gated)
+    elif gated:
+        return silu_gate_triton(_unpack_and_multiply(x.new_empty(len(x), len(weight)), x, weight, bias))
+    else:
+        _unpack_and_multiply(result, x, weight, bias)
+    return result
+
+
+def _unpack_and_multiply(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    at_once = max(1, UNPACKED_AT_ONCE // (weight.layout.columns * 256)) * 256
+    for first in range(0, len(weight), at_once):
+        rows = slice(first, first + at_once)
+        torch.mm(x, dequantize_triton(weight[rows], x.dtype).T, out=out[:, rows])
+    return out if bias is None else out.add_(bias)

@@ -1,0 +1,87 @@
+"""A packed matrix as kernels take it: a tuple of pointers, and its layout as a compile-time constant."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cypris_kernels.packed.layout import STEP, Packed
+from cypris_kernels.packed.planes import PLANE_BITS
+
+LONGEST_SPAN = 256
+
+
+class Parts(NamedTuple):
+    low: Tensor  # int32
+    high: Tensor | None
+    scales: Tensor
+    shifts: Tensor | None
+    steps: Tensor | None
+    tables: Tensor | None
+
+
+class Form(NamedTuple):
+    """It leaves out the matrix's size, so that a model's matrices can share their compiled kernels."""
+
+    BITS: int
+    LOW_BITS: int
+    HIGH_BITS: int
+    GROUP: int  # 0 if a row is one group.
+    SPAN: int  # A power of two. So many aligned columns always have one scale.
+    FLOAT8: bool
+    ROW_TABLES: bool
+    SHIFT: str
+    MIDDLE: int  # The code that stands for 0, before any zero is taken off.
+
+
+def parts_of(weight: Packed) -> Parts:
+    high = None if weight.high is None else weight.high.view(torch.int32)
+    return Parts(weight.low.view(torch.int32), high, weight.scales, weight.shifts, weight.steps, weight.tables)
+
+
+def form_of(weight: Packed) -> Form:
+    layout = weight.layout
+    group, bits = layout.group if layout.groups > 1 else 0, layout.bits
+    span = STEP if layout.stepped else math.gcd(group, LONGEST_SPAN)
+    middle = 2 ** (bits - 1) if layout.kind == "integer" and bits < 8 and layout.shift != "offsets" else 0
+    return Form(
+        bits,
+        *PLANE_BITS[bits],
+        group,
+        span,
+        layout.kind == "float8",
+        layout.kind == "row tables",
+        layout.shift or "",
+        middle,
+    )
+
+
+@triton.jit
+def load_affine(
+    parts: Parts, rows: tl.tensor, spans: tl.tensor, row_spans: tl.tensor, FORM: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tuple:
+    """The scales, shifts and steps at some spans of SPAN columns, of which a row has `row_spans`. What is absent is 0."""
+    if FORM.GROUP == SPAN:
+        places = rows * row_spans + spans
+    elif FORM.GROUP:
+        places = rows * ((row_spans - 1) // (FORM.GROUP // SPAN) + 1) + spans // (FORM.GROUP // SPAN)
+    else:
+        places = rows + 0 * spans
+    shift = tl.load(parts.shifts + places) if parts.shifts is not None else 0
+    steps = tl.load(parts.steps + rows * row_spans + spans) if parts.steps is not None else 0
+    return tl.load(parts.scales + places), shift, steps
+
+
+@triton.jit
+def apply_steps(affine: tl.tuple, FORM: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+    """From `load_affine`'s result: the scales, and the zeros or offsets."""
+    scale, shift, steps = affine
+    scale, shift = scale.to(DTYPE), shift.to(DTYPE)
+    if len(steps.shape) and FORM.SHIFT == "offsets":
+        scale, shift = scale * (steps & 15).to(DTYPE), shift * (steps >> 4).to(DTYPE)
+    elif len(steps.shape):
+        scale *= steps.to(tl.int8).to(DTYPE)
+    return scale, shift
