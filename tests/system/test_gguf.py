@@ -1,5 +1,9 @@
 """GGUF through the real processes."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -19,6 +23,16 @@ TEXTS = [
     "naïve cafe\u0301 Ελληνικά 日本語のテキスト ½ ٣٤ 🦙👩‍👩‍👧",
     "<|im_start|>user\n def f(x):\n        return x**2<|im_end|> <|endoftext|><|im_end",
 ]
+PRINT_GROWTH = r"""
+import re, sys
+from cypris_workers.loader import Loader, ModelConfig
+def memory(name):
+    return 1024 * int(re.search(name + r":\s+(\d+)", open("/proc/self/status").read())[1])
+loader = Loader(ModelConfig(model=sys.argv[1], device="cpu"))
+before = memory("VmRSS")
+loader.allocate(), loader.fill()
+print(memory("VmHWM") - before)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +78,11 @@ def test_chat_follows_the_template_and_stops(server, tokenizer, reference):
     (choice,) = server.chat(MESSAGES, temperature=0, max_tokens=48).choices
     assert (choice.finish_reason, "Paris" in choice.message.content) == ("stop", True)
     assert_greedy(reference, prompt, tokenizer.encode(choice.message.content + tokenizer.eos_token))
+
+
+def test_loading_holds_no_second_copy_even_as_mapped_pages(server):
+    growth = int(subprocess.check_output([sys.executable, "-c", PRINT_GROWTH, server.model]))
+    assert 0.9 < growth / Path(server.model, "smol.gguf").stat().st_size < 1.4
 
 
 def test_a_tag_on_the_hub_is_downloaded_and_served(tmp_path):
