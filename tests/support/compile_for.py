@@ -70,7 +70,7 @@ def launch_packed():
         for shape in UNPACKING_SHAPES:
             hopper_linear(x, x, None, weight, None, True, HopperTile(shape))
         weight = random_packed(256, 1024, 1024, 1024, bits=8)
-        for shape, dtype in zip(NARROW_SHAPES, itertools.cycle([torch.float8_e4m3fn, torch.int8])):
+        for shape, dtype in zip(NARROW_SHAPES, itertools.cycle([torch.int8, torch.float8_e4m3fn])):
             hopper_linear(x, *narrow_triton(x, dtype, 1.0), weight, None, True, HopperTile(shape))
 
 

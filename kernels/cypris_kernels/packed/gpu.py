@@ -10,7 +10,7 @@ from cypris_kernels.packed.hopper import hopper_linear
 from cypris_kernels.packed.inputs import narrow_triton, reorder_triton
 from cypris_kernels.packed.layout import Packed
 from cypris_kernels.packed.matrix import MOST_TOKENS, matrix_linear
-from cypris_kernels.packed.tiles import hopper_tile
+from cypris_kernels.packed.tiles import hopper_tile, vector_tile
 from cypris_kernels.packed.vector import vector_linear
 
 UNPACKED_AT_ONCE = 2**25  # Weights. It bounds the scratch memory of a product by cuBLAS.
@@ -27,7 +27,7 @@ def packed_linear_triton(
     on_hopper = half and card.current().hopper and weight.tables is None
     sizes = (len(x), len(weight), layout.columns, layout.bits)
     if half and len(x) == 1 and card.current().nvidia:
-        vector_linear(result, x, weight, bias, gated)
+        vector_linear(result, x, weight, bias, gated, vector_tile(len(weight), layout.columns, layout.bits))
     elif on_hopper and layout.activation_peak and (tile := hopper_tile(*sizes, narrow=True)):
         dtype = torch.float8_e4m3fn if layout.kind == "float8" else torch.int8
         hopper_linear(result, *narrow_triton(x, dtype, layout.activation_peak), weight, bias, gated, tile)

@@ -24,7 +24,7 @@ from cypris_kernels.linear.epilogue import arrivals_on
 from cypris_kernels.packed.fragments import load_plane, piece, unpack
 from cypris_kernels.packed.layout import Packed
 from cypris_kernels.packed.parts import Parts, form_of, load_affine, parts_of
-from cypris_kernels.packed.ptx import along, await_inputs, barrier, indices
+from cypris_kernels.packed.ptx import along, await_inputs, barrier, fetch, indices
 from cypris_kernels.packed.tiles import HopperTile
 
 PRODUCER_REGISTERS = gl.constexpr(24)
@@ -163,7 +163,7 @@ def _produce(
             mbarrier.wait(ring.empty.index(stage), turn // STAGES - 1 & 1)
             _fetch_weights(ring, x, low, high, stage, start + turn)
         corner = [gl.program_id(0) * x.block_shape[0], (start + turn) * x.block_shape[1]]
-        tma.async_copy_global_to_shared(x, corner, ring.full.index(stage), ring.x.index(stage))
+        fetch(x, corner, ring.full.index(stage), ring.x.index(stage))
 
 
 @gluon.jit
@@ -183,9 +183,9 @@ def _fetch_weights(
         corner = [block * low.block_shape[0], 0, 0, turn * low.block_shape[3]]
     else:
         corner = [0, block * low.block_shape[1], turn * low.block_shape[2]]
-    tma.async_copy_global_to_shared(low, corner, full, ring.low.index(stage))
+    fetch(low, corner, full, ring.low.index(stage))
     if high is not None:
-        tma.async_copy_global_to_shared(high, [0, corner[1], turn * high.block_shape[2]], full, ring.high.index(stage))
+        fetch(high, [0, corner[1], turn * high.block_shape[2]], full, ring.high.index(stage))
 
 
 @gluon.jit
@@ -211,7 +211,10 @@ def _consume(
     PIECES: gl.constexpr = COLUMNS // PIECE
     SPAN: gl.constexpr = min(FORM.SPAN, COLUMNS)
     SPANS: gl.constexpr = COLUMNS // SPAN
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TOKENS, 32 // BYTES])
+    AT_ONCE: gl.constexpr = (
+        min(TOKENS, 128) if ring.x.dtype.is_int() else TOKENS
+    )  # Triton 3.6 has no wider one for int8.
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, AT_ONCE, 32 // BYTES])
     AFFINE: gl.constexpr = gl.BlockedLayout([1, 1, SPANS], [1, 8, 4], [1, gl.num_warps(), 1], [2, 1, 0])
     sizes = Sizes(tokens, row_octets * 8, gated)
     folded = gl.program_id(2) * ROWS + indices(ROWS, AFFINE, 3, 1)
@@ -225,7 +228,7 @@ def _consume(
     gl.assume(turns > 0)  # A path around the loop would make the assembler wait for every matrix instruction.
     for turn in range(turns):
         current = affine
-        if FORM.GROUP:
+        if FORM.GROUP or parts.steps is not None:
             affine = load_affine(
                 parts, rows, spans + gl.minimum(turn + 1, turns - 1) * SPANS, row_turns * SPANS, FORM, SPAN
             )

@@ -63,7 +63,7 @@ def form_of(weight: Packed) -> Form:
 def load_affine(
     parts: Parts, rows: tl.tensor, spans: tl.tensor, row_spans: tl.tensor, FORM: tl.constexpr, SPAN: tl.constexpr
 ) -> tl.tuple:
-    """The scales, shifts and steps at some spans of SPAN columns, of which a row has `row_spans`. What is absent is 0."""
+    """The scales, shifts and steps (0 if absent) at some spans of SPAN columns, of which a row has `row_spans`."""
     if FORM.GROUP == SPAN:
         places = rows * row_spans + spans
     elif FORM.GROUP:

@@ -6,8 +6,11 @@ A "pair" is two 16-bit floats in one int32.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Renamed in Triton 3.7.
+# Both have had two names in the releases of Triton that we support.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @gluon.jit

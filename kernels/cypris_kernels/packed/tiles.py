@@ -1,4 +1,4 @@
-"""Which tile the Hopper kernel uses for a product: the measured one, or else the cheapest by estimate."""
+"""Which tile a packed product gets: the measured one, or else the cheapest by rule or estimate."""
 
 import functools
 import math
@@ -12,6 +12,11 @@ GRAIN = 128
 SPLITS = (1, 2, 4)
 MOST_FOLDED_TOKENS = 32
 SPARE_SHARED_BYTES = 9 * 1024  # For barriers, and for the result's way out.
+
+
+class VectorTile(NamedTuple):
+    rows: int  # Of each half.
+    warps: int  # They lie side by side along a row.
 
 
 class Product(NamedTuple):
@@ -73,6 +78,19 @@ NARROW_SHAPES = {
     Shape(128, 128, 128, 6, 168): Costs(2.6, 0.0, 2.4, 5.5),
     Shape(256, 128, 128, 4, 168): Costs(4.8, 0.0, 4.4, 8.5),
 }
+
+
+def vector_key(outputs: int, columns: int, bits: int) -> str:
+    return f"{'8-bit' if bits == 8 else 'packed'} {outputs}x{columns}, 1 tokens"
+
+
+def vector_tile(outputs: int, columns: int, bits: int) -> VectorTile:
+    measured = tile_table.measured(vector_key(outputs, columns, bits))
+    return VectorTile(*measured) if measured else vector_rule(columns)
+
+
+def vector_rule(columns: int) -> VectorTile:
+    return VectorTile(2, 1 if columns <= 1024 else 2 if columns <= 8192 else 4)
 
 
 def hopper_tile(tokens: int, outputs: int, columns: int, bits: int, *, narrow: bool) -> HopperTile | None:

@@ -23,23 +23,21 @@ from cypris_kernels.packed.ptx import (
     pick_bytes,
     widen_pair,
 )
+from cypris_kernels.packed.tiles import VectorTile
 
-ROWS = 2  # Of each half.
 
-
-def vector_linear(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> None:
-    columns = weight.layout.columns
-    _vector[(triton.cdiv(len(weight), 2 * ROWS),)](
+def vector_linear(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, gated: bool, tile: VectorTile) -> None:
+    _vector[(triton.cdiv(len(weight), 2 * tile.rows),)](
         out,
         x,
         parts_of(weight),
         bias,
         len(weight),
-        columns,
+        weight.layout.columns,
         form_of(weight),
         gated,
-        ROWS,
-        num_warps=1 if columns <= 1024 else 2 if columns <= 8192 else 4,
+        tile.rows,
+        num_warps=tile.warps,
         **card.early_launch(),
     )
 

@@ -1,66 +1,74 @@
-"""Finds where a measured tile beats the estimate, for quantized projections on Hopper."""
+"""Finds where a measured tile beats the rule, for the quantized projections of some common models."""
 
 import itertools
 import math
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from cypris_kernels import card
 from cypris_kernels.compiling import compiling_only
 from cypris_kernels.packed.hopper import hopper_linear
 from cypris_kernels.packed.layout import Layout, Packed
-from cypris_kernels.packed.tiles import TOKEN_COUNTS, HopperTile, Product, ranked_tiles
+from cypris_kernels.packed.tiles import TOKEN_COUNTS, Product, VectorTile, ranked_tiles, vector_key, vector_rule
+from cypris_kernels.packed.vector import vector_linear
 from cypris_kernels.tile_table import Entries
 from cypris_kernels.tuning.linear import after_norm, projections
 from cypris_kernels.tuning.timing import copies_of, microseconds
 
-CANDIDATES = 7
+VECTOR_TILES = [VectorTile(*tile) for tile in ((2, 2), (4, 2), (2, 4), (4, 4))]
+HOPPER_CANDIDATES = 9
 LEAST_GAIN = 1.03  # Less is noise.
+
+Trials = dict[tuple[int, ...], Callable[[Packed], None]]  # By table entry. The rule's choice comes first.
 
 
 def measure_packed() -> Entries:
-    entries: Entries = {}
-    if not card.current().hopper:
-        return entries
-    matrices = list(itertools.product(projections(heads=False), (False, True)))
+    matrices = list(itertools.product(projections(heads=False), (4, 8))) if card.current().nvidia else []
     with compiling_only():
-        for (outputs, columns, gated), narrow in matrices:
-            weight = _random_weight(outputs, columns, narrow)
-            for tokens in TOKEN_COUNTS:
-                for launch in _launches(Product(tokens, outputs, columns, narrow), gated, [weight]).values():
-                    launch[0]()
-    for (outputs, columns, gated), narrow in matrices:
+        for (outputs, columns, gated), bits in matrices:
+            weight = _random_weight(outputs, columns, bits)
+            for _, trials in _all_trials(weight, gated):
+                for multiply in trials.values():
+                    multiply(weight)
+    entries: Entries = {}
+    for (outputs, columns, gated), bits in matrices:
         torch.cuda.empty_cache()
-        copies = min(12, copies_of(outputs * columns * (2 if narrow else 1)))
-        weights = [_random_weight(outputs, columns, narrow) for _ in range(copies)]
-        for tokens in TOKEN_COUNTS:
-            product = Product(tokens, outputs, columns, narrow)
-            times = {tile: microseconds(list(own)) for tile, own in _launches(product, gated, weights).items()}
-            estimated, best = next(iter(times)), min(times, key=times.__getitem__)
-            print(f"{product.key}: by estimate {times[estimated]:.1f}, best {times[best]:.1f} us")
-            if times[best] * LEAST_GAIN < times[estimated]:
-                entries[product.key] = [*best.shape, best.fold, best.splits]
+        weights = [_random_weight(outputs, columns, bits) for _ in range(copies_of(outputs * columns * bits // 4))]
+        x = torch.ones(1, 16, dtype=torch.float16)
+        for key, trials in _all_trials(weights[0], gated):
+            times = {
+                entry: microseconds([partial(after_norm, x, partial(multiply, weight)) for weight in weights])
+                for entry, multiply in trials.items()
+            }
+            by_rule, best = next(iter(times)), min(times, key=times.__getitem__)
+            print(f"{key}: by rule {times[by_rule]:.1f}, best {times[best]:.1f} us")
+            if times[best] * LEAST_GAIN < times[by_rule]:
+                entries[key] = list(best)
     return entries
 
 
-def _random_weight(rows: int, columns: int, narrow: bool) -> Packed:
-    layout = partial(Layout, inputs=columns, columns=columns, scale_dtype=torch.float16)
-    chosen = layout(bits=8, group=columns, kind="float8") if narrow else layout(bits=4, group=128)
+def _random_weight(rows: int, columns: int, bits: int) -> Packed:
+    layout = partial(Layout, inputs=columns, columns=columns, bits=bits, scale_dtype=torch.float16)
+    chosen = layout(group=columns, kind="float8") if bits == 8 else layout(group=128)
     weight = Packed.empty(chosen, rows, None, torch.device("cuda"))
-    weight.low.random_(256).bitwise_and_(0xBF if narrow else 0xFF)  # Without NaN.
+    weight.low.random_(256).bitwise_and_(0xBF if bits == 8 else 0xFF)  # Without NaN.
     weight.scales.fill_(1 / math.sqrt(columns))
     return weight
 
 
-def _launches(product: Product, gated: bool, weights: list[Packed]) -> dict[HopperTile, list[partial[None]]]:
-    x = torch.randn(product.tokens, product.columns, dtype=torch.float16)
-    out, scales = x.new_empty(product.tokens, product.outputs), torch.ones(product.tokens) if product.narrow else None
-    inputs: Tensor = x.to(torch.float8_e4m3fn) if product.narrow else x
-    return {
-        tile: [
-            partial(after_norm, x, partial(hopper_linear, out, inputs, scales, w, None, gated, tile)) for w in weights
-        ]
-        for tile in ranked_tiles(product)[:CANDIDATES]
-    }
+def _all_trials(like: Packed, gated: bool) -> Iterator[tuple[str, Trials]]:
+    outputs, columns, narrow = len(like), like.layout.columns, like.layout.bits == 8
+    x = torch.randn(TOKEN_COUNTS[-1], columns, dtype=torch.float16)
+    out = x.new_empty(len(x), outputs)
+    vector = partial(vector_linear, out, x, bias=None, gated=gated)
+    tiles = [vector_rule(columns), *VECTOR_TILES]
+    yield vector_key(outputs, columns, like.layout.bits), {tile: partial(vector, tile=tile) for tile in tiles}
+
+    inputs, scales = (x.to(torch.float8_e4m3fn), torch.ones(len(x))) if narrow else (x, None)
+    for tokens in TOKEN_COUNTS if card.current().hopper else ():
+        product = Product(tokens, outputs, columns, narrow)
+        hopper = partial(hopper_linear, out, inputs[:tokens], scales, bias=None, gated=gated)
+        ranked = ranked_tiles(product)[:HOPPER_CANDIDATES]
+        yield product.key, {(*tile.shape, tile.fold, tile.splits): partial(hopper, tile=tile) for tile in ranked}
