@@ -25,6 +25,8 @@ from tests.support.paged import paged_step
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
+build = cpu.library.__wrapped__  # Without its cache.
+
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 COMPILERS = ["cc", *["cc -march=haswell"] * ("avx512f" in Path("/proc/cpuinfo").read_text())]
 FORMS = [
@@ -44,7 +46,7 @@ FORMS = [
 @functools.cache
 def built_by(compiler):
     with mock.patch.dict(os.environ, CC=compiler):
-        return cpu.library.__wrapped__()
+        return build()
 
 
 @pytest.fixture(autouse=True, params=COMPILERS)

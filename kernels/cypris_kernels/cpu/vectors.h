@@ -10,7 +10,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-#if defined(__AVX512F__) && defined(__AVX512DQ__) && defined(__FMA__)
+#if defined(__AVX512F__) && defined(__AVX512DQ__) && defined(__AVX512BW__) && defined(__FMA__)
 #define LANES 16
 #define LANE_NUMBERS ((Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
@@ -73,6 +73,29 @@ INLINE Floats entries(const Floats *table, Words index) {
 }
 #endif
 
+// Fixed point. A lane holds a pair of int16, or an int32 that sums their products. NEON is no faster that way.
+#define HAS_PAIRS (LANES > 4)
+INLINE Floats to_pairs(Floats a, Floats b) {
+#if LANES == 16
+    return (Floats)_mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
+#elif LANES == 8
+    return (Floats)_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+#else
+    __builtin_trap();
+#endif
+}
+
+// Around the intrinsics for these instructions, GCC copies every sum from register to register.
+INLINE Floats add_pair_products(Floats sums, Floats a, Floats b) {
+#if LANES == 16 && defined(__AVX512VNNI__)
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#elif HAS_PAIRS
+    Floats products;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+#endif
+    return sums;
+}
+
 // The sum of each vector's lanes.
 INLINE FourFloats four_sums(Floats a, Floats b, Floats c, Floats d) {
 #if LANES == 4
@@ -85,10 +108,29 @@ INLINE FourFloats four_sums(Floats a, Floats b, Floats c, Floats d) {
 #endif
 }
 
+// For a vector with several uses: GCC would read it from memory for each, and reads are scarcer than arithmetic.
+INLINE Floats load_once(const float *from) {
+    Floats x = LOAD(Floats, from);
+#ifdef __x86_64__
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE float sum(Floats x) { return four_sums(x, x, x, x)[0]; }
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+
+// Sizes are compared by their bits, so that a NaN is the largest.
+INLINE Floats size_of(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
+INLINE Floats larger_size(Floats a, Floats b) { return choose((Ints)size_of(a) > (Ints)size_of(b), size_of(a), size_of(b)); }
+INLINE float largest_size(Floats x) {
+    int32_t bits[LANES], largest = 0;
+    STORE(bits, size_of(x));
+    _Pragma("GCC unroll 1") for (int n = 0; n < LANES; n++) largest = MAX(largest, bits[n]);  // So it is vectorised.
+    return LOAD(float, &largest);
+}
 
 // exp(x) = 2 ** n * exp(rest), within 3e-7. It is 0 from -87 down, stops growing at 88, and keeps a NaN.
 INLINE Floats exponential(Floats x) {
