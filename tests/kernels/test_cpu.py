@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -76,7 +77,7 @@ def test_every_layout(form):
     shapes = [(38, 96, 96, 16), (70, 1632, 1632, 256), (22, 203, 224, 48), (18, 576, 576, 576)]
     for shape, scale_dtype in zip(shapes, itertools.cycle(DTYPES)):
         weight = random_packed(*shape, scale_dtype, **form)
-        for tokens, dtype, gated in [(1, torch.float32, False), (7, torch.float32, True), (2, torch.float16, False)]:
+        for tokens, dtype, gated in [(1, torch.float32, False), (7, torch.float32, True), (7, torch.float16, False)]:
             x, bias = torch.randn(tokens, shape[1]).to(dtype), torch.randn(len(weight)).to(dtype) / 8
             assert_lines_close(
                 linear_cpu(x, weight, bias, gated), packed_linear_reference(x.float(), weight, bias, gated)
@@ -93,6 +94,17 @@ def test_plain_weights(outputs, inputs, dtype):
         x, bias = torch.randn(inputs, tokens).to(dtype).T, weight[:, 0] if tokens % 2 else None
         expected = linear_reference(x.double(), weight.double(), None if bias is None else bias.double(), gated)
         assert_lines_close(linear_cpu(x, weight, bias, gated), expected)
+
+
+@pytest.mark.parametrize("spread", [0, 3])
+def test_fixed_point_neither_overflows_nor_loses_small_rows_and_tokens(spread):
+    """Equal values make the largest sums, and a wide spread has outliers."""
+    sizes = torch.tensor([1e-12, 1e-3, 1, 1e12])[:, None]
+    x, weight = (((torch.randn(4, 3072) * spread).exp() * sizes).bfloat16() for _ in range(2))
+    expected = x.double() @ weight.double().T
+    norms = x.double().norm(dim=1)[:, None] * weight.double().norm(dim=1)
+    assert ((linear_cpu(x, weight, None, False) - expected).abs() < 2**-8 * expected + 1e-4 * norms).all()
+    assert not linear_cpu(x * 0, weight, None, False).any() and not linear_cpu(x, weight * 0, None, False).any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -131,6 +143,13 @@ def test_the_gate_over_its_whole_range():
     assert_lines_close(
         linear_cpu(x + 0.01, torch.eye(2), None, True), linear_reference(x + 0.01, torch.eye(2), None, True)
     )
+
+
+def test_callers_on_several_threads():
+    weight, lines = torch.randn(2000, 256), torch.randn(200, 3, 256)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: linear_cpu(x, weight, None, False), lines))
+    assert_lines_close(torch.stack(results), lines @ weight.T)
 
 
 @pytest.mark.parametrize("row", [-1, 4])

@@ -12,7 +12,10 @@ import os
 import shlex
 import subprocess
 import tempfile
+import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +23,8 @@ from torch import Tensor
 from cypris_kernels.cpu.cores import usable_cores
 
 log = logging.getLogger(__name__)
+
+Frozen = TypeVar("Frozen")
 
 FOLDER = Path(__file__).parent
 FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-pthread", "-fPIC", "-shared"]
@@ -42,10 +47,23 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def once_per_object(describe: Callable[[Frozen], bytes]) -> Callable[[Frozen], bytes]:
+    """Remembers by identity, and keeps nothing alive. A small model's step is bound by the time of its calls."""
+    known: dict[int, bytes] = {}
+
+    def remembered(frozen: Frozen) -> bytes:
+        if (key := id(frozen)) not in known:
+            known[key] = describe(frozen)
+            weakref.finalize(frozen, known.pop, key)
+        return known[key]
+
+    return remembered
+
+
 @functools.cache
 def library() -> ctypes.CDLL | None:
     try:
-        loaded = load_library()
+        loaded = _load()
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         log.warning("The CPU kernels could not be built, so the model runs several times slower: %s", error)
         return None
@@ -53,7 +71,7 @@ def library() -> ctypes.CDLL | None:
     return loaded
 
 
-def load_library() -> ctypes.CDLL:
+def _load() -> ctypes.CDLL:
     """CC names the compiler. If it also names a processor, as in `cc -march=haswell`, that replaces this machine's."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
     if not any(word.startswith(("-march=", "-mcpu=")) for word in command):

@@ -18,7 +18,12 @@ static void normalize(float *line, Size width, const void *gain, Size type, floa
     for (Size n = 0; n < width; n += LANES) STORE(line + n, LOAD(Floats, line + n) * scale * LOAD(Floats, gains + n));
 }
 
-typedef struct { char *out, *stream; const char *update, *gain; Size type, tokens, width; double eps; } Norm;
+typedef struct {
+    char *out, *stream;
+    const char *update, *gain;
+    Size type, tokens, width;
+    double eps;
+} Norm;
 
 static void norm_tokens(const void *shared, Size first, Size end) {
     const Norm *job = shared;
@@ -41,9 +46,11 @@ void add_rms_norm(const Norm *job) { in_parallel(norm_tokens, job, job->tokens, 
 
 // A step's tokens and one layer's cache: see paged.py.
 typedef struct {
-    const int32_t *rows, *positions, *page_table;
     char *keys, *values;
-    Size tokens, table_stride, type, heads, kv_heads, page_size, head_size, window;
+    const int32_t *page_table;
+    Size table_stride, type, kv_heads, page_size, head_size, window;
+    const int32_t *rows, *positions;
+    Size tokens, heads;
 } Paged;
 
 // The index, among the keys or the values, at which a head's entry starts.
@@ -52,7 +59,14 @@ INLINE Size slot(const Paged *paged, Size token, Size position, Size kv_head) {
     return ((page * paged->kv_heads + kv_head) * paged->page_size + position % paged->page_size) * paged->head_size;
 }
 
-typedef struct { Paged paged; char *queries; const char *qkv; const float *angles; const char *query_gain, *key_gain; double eps; } Rope;
+typedef struct {
+    Paged paged;
+    char *queries;
+    const char *qkv;
+    const float *angles;
+    const char *query_gain, *key_gain;
+    double eps;
+} Rope;
 
 static void rotate_tokens(const void *shared, Size first, Size end) {
     const Rope *job = shared;
@@ -65,7 +79,8 @@ static void rotate_tokens(const void *shared, Size first, Size end) {
         for (Size head = 0; head < p->heads + p->kv_heads; head++) {
             const char *from = element(job->qkv, type, (token * all_heads + head) * size);
             widen(line, from, type, size);
-            if (job->query_gain) normalize(line, size, head < p->heads ? job->query_gain : job->key_gain, type, job->eps);
+            const char *gain = head < p->heads ? job->query_gain : job->key_gain;
+            if (gain) normalize(line, size, gain, type, job->eps);
             for (Size n = 0; n < half; n++) rotated[n] = line[n] * cos[n] - line[half + n] * sin[n];
             for (Size n = 0; n < half; n++) rotated[half + n] = line[half + n] * cos[n] + line[n] * sin[n];
             if (head < p->heads) {
@@ -86,18 +101,29 @@ enum {
     RUN = 16,  // The most tokens of one sequence that share the widened positions.
 };
 
-typedef struct { Paged paged; char *out; const char *queries; double scale; } Attention;
+typedef struct {
+    Paged paged;
+    char *out;
+    const char *queries;
+    double scale;
+} Attention;
 
 // One query head of one token, part of the way through its context. Weights are relative to the peak score so far.
-typedef struct { Floats weights; float peak, *query, *out; } Query;
+typedef struct {
+    Floats weights;
+    float peak, *query, *out;
+    Size start;  // Its index among the step's queries.
+} Query;
 
 // Takes in the chunk's positions from `first` to `end`. The others may hold anything, NaN too.
-INLINE void attend_to_chunk(Query *q, const float *keys, const float *values, int first, int end, Size size, float scale) {
+INLINE void attend_to_chunk(Query *q, const float *keys, const float *values, int first, int end, Size size,
+                            float scale) {
     _Alignas(64) float scores[CHUNK];
     for (int n = 0; n < CHUNK; n += 8) {
         Floats sums[8] = {0};
         for (Size d = 0; d < size; d += LANES)
-            UNROLLED for (int k = 0; k < 8; k++) sums[k] += LOAD(Floats, q->query + d) * LOAD(Floats, keys + (n + k) * size + d);
+            UNROLLED for (int k = 0; k < 8; k++)
+                sums[k] += LOAD(Floats, q->query + d) * LOAD(Floats, keys + (n + k) * size + d);
         STORE(scores + n, four_sums(sums[0], sums[1], sums[2], sums[3]) * scale);
         STORE(scores + n + 4, four_sums(sums[4], sums[5], sums[6], sums[7]) * scale);
     }
@@ -115,9 +141,19 @@ INLINE void attend_to_chunk(Query *q, const float *keys, const float *values, in
         Floats sums[4];
         UNROLLED for (int k = 0; k < 4; k++) sums[k] = LOAD(Floats, q->out + d + k * LANES) * shrink;
         for (int n = first; n < end; n++)
-            UNROLLED for (int k = 0; k < 4; k++) sums[k] += scores[n] * LOAD(Floats, values + n * size + d + k * LANES);
+            UNROLLED for (int k = 0; k < 4; k++)
+                sums[k] += scores[n] * LOAD(Floats, values + n * size + d + k * LANES);
         UNROLLED for (int k = 0; k < 4; k++) STORE(q->out + d + k * LANES, sums[k]);
     }
+}
+
+// Into lines of `size` floats. It also starts to fetch the next chunk, which may lie anywhere.
+static void widen_chunk(float *to, Size size, const Paged *p, const char *cache, Size from, Size next) {
+    Size type = p->type, head_size = p->head_size;
+    for (Size byte = 0; byte < CHUNK * head_size * bytes_of(type); byte += 64)
+        __builtin_prefetch(cache + next * bytes_of(type) + byte, 0, 2);
+    if (size == head_size) return widen(to, element(cache, type, from), type, CHUNK * size);
+    for (Size n = 0; n < CHUNK; n++) widen(to + n * size, element(cache, type, from + n * head_size), type, head_size);
 }
 
 // `count` tokens of one sequence, and the query heads of one KV head.
@@ -129,21 +165,16 @@ static void attend_run(const Attention *job, Size token, Size count, Size kv_hea
     Query queries[count * group];
     memset(lines, 0, sizeof lines);
     if (size > p->head_size) memset(keys, 0, sizeof keys), memset(values, 0, sizeof values);
-#define START_OF(n) (((token + (n) / group) * p->heads + kv_head * group + (n) % group) * p->head_size)
     for (Size n = 0; n < count * group; n++) {
-        queries[n] = (Query){splat(0), -INFINITY, lines[n][0], lines[n][1]};
-        widen(queries[n].query, element(job->queries, type, START_OF(n)), type, p->head_size);
+        Size start = ((token + n / group) * p->heads + kv_head * group + n % group) * p->head_size;
+        queries[n] = (Query){splat(0), -INFINITY, lines[n][0], lines[n][1], start};
+        widen(queries[n].query, element(job->queries, type, start), type, p->head_size);
     }
     for (Size chunk = MAX(0, first_position + 1 - p->window) / CHUNK * CHUNK; chunk < end_position; chunk += CHUNK) {
-        Size from = slot(p, token, chunk, kv_head), next = slot(p, token, MIN(chunk + CHUNK, end_position - 1), kv_head);
-        for (Size n = 0; n < CHUNK; n++, from += p->head_size, next += p->head_size) {
-            for (Size byte = 0; byte < p->head_size * bytes_of(type); byte += 64) {
-                __builtin_prefetch((char *)element(p->keys, type, next) + byte, 0, 2);
-                __builtin_prefetch((char *)element(p->values, type, next) + byte, 0, 2);
-            }
-            widen(keys + n * size, element(p->keys, type, from), type, p->head_size);
-            widen(values + n * size, element(p->values, type, from), type, p->head_size);
-        }
+        Size from = slot(p, token, chunk, kv_head);
+        Size next = chunk + CHUNK < end_position ? slot(p, token, chunk + CHUNK, kv_head) : from;
+        widen_chunk(keys, size, p, p->keys, from, next);
+        widen_chunk(values, size, p, p->values, from, next);
         for (Size n = 0; n < count; n++) {
             Size end = first_position + n + 1 - chunk, first = MAX(0, end - p->window);
             for (Size head = 0; first < MIN(end, CHUNK) && head < group; head++)
@@ -153,7 +184,7 @@ static void attend_run(const Attention *job, Size token, Size count, Size kv_hea
     for (Size n = 0; n < count * group; n++) {
         float *out = queries[n].out, share = 1 / sum(queries[n].weights);
         for (Size d = 0; d < size; d += LANES) STORE(out + d, LOAD(Floats, out + d) * share);
-        narrow(element(job->out, type, START_OF(n)), type, out, p->head_size);
+        narrow(element(job->out, type, queries[n].start), type, out, p->head_size);
     }
 }
 
@@ -171,4 +202,6 @@ static void attend_items(const void *shared, Size first, Size end) {
     }
 }
 
-void paged_attention(const Attention *job) { in_parallel(attend_items, job, job->paged.tokens * job->paged.kv_heads, 1); }
+void paged_attention(const Attention *job) {
+    in_parallel(attend_items, job, job->paged.tokens * job->paged.kv_heads, 1);
+}

@@ -123,7 +123,8 @@ static void multiply_many(Sums *out, const Panel *panel, const Job *job) {
     for (Size first = 0; first < blocks; first += job->slab_blocks)
         for (Size row = 0, count = MIN(job->slab_blocks, blocks - first); row < panel->count; row += 4) {
             for (int n = 0; n < 4; n++) decode(rows + n * SLAB, panel, row + n, first, first + count, fixed);
-            Pass pass = {rows, job->lines + first * block_words, count * block_words, job->stride, *out + row, ahead, pace};
+            const float *lines = job->lines + first * block_words;
+            Pass pass = {rows, lines, count * block_words, job->stride, *out + row, ahead, pace};
             if (HAS_PAIRS && fixed) multiply_tiles(1, tokens, pass);
             else multiply_tiles(0, tokens, pass);
             ahead += count * block_bytes;
@@ -139,9 +140,9 @@ static void multiply_panel(Sums *out, Panel *panel, Size first, Size count, cons
     Sums bias = {0};
     if (p->bias) widen(bias, element(p->bias, p->bias_type, first), p->bias_type, count);
     for (int row = 0; row < PANEL; row += LANES) {
-        Floats units = 1 / LOAD(Floats, panel->gains + row);
+        Floats units = 1 / LOAD(Floats, panel->gains + row), biases = LOAD(Floats, bias + row);
         for (Size token = 0; token < p->tokens; token++)
-            STORE(out[token] + row, LOAD(Floats, out[token] + row) * units * job->units[token] + LOAD(Floats, bias + row));
+            STORE(out[token] + row, LOAD(Floats, out[token] + row) * units * job->units[token] + biases);
     }
 }
 

@@ -1,5 +1,5 @@
 // What the CPU kernels share: vectors as wide as the machine's, and the three float types.
-// All that depends on the instruction set is in the first part.
+// All that depends on the instruction set is here.
 
 #include <stdint.h>
 #include <string.h>
@@ -124,7 +124,9 @@ INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask &
 
 // Sizes are compared by their bits, so that a NaN is the largest.
 INLINE Floats size_of(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
-INLINE Floats larger_size(Floats a, Floats b) { return choose((Ints)size_of(a) > (Ints)size_of(b), size_of(a), size_of(b)); }
+INLINE Floats larger_size(Floats a, Floats b) {
+    return choose((Ints)size_of(a) > (Ints)size_of(b), size_of(a), size_of(b));
+}
 INLINE float largest_size(Floats x) {
     int32_t bits[LANES], largest = 0;
     STORE(bits, size_of(x));

@@ -11,9 +11,10 @@ enum { PANEL = 16 };  // Rows whose scales are worked out together.
 enum { AHEAD = 4096 };  // Bytes from the weights in use to those being fetched.
 
 typedef struct {
-    Size format, rows, inputs, columns, group, scale_type, shift, row_tables;
+    Size format, rows, inputs, columns;
     const char *low, *high, *scales, *shifts, *steps, *tables;  // A plain matrix is all in `low`.
     const int32_t *order;
+    Size group, scale_type, shift, row_tables;
 } Matrix;
 
 // Some rows of a matrix. A weight is value * scales[n] + offsets[n], for n = row * per_row + scale_of_step[step].
@@ -22,7 +23,7 @@ typedef struct {
     Size first, count, per_row;
     int32_t *scale_of_step;
     float *scales, *offsets;
-    float gains[PANEL];  // What a row is multiplied by on its way to fixed point.
+    float gains[PANEL];  // What `amplify` has multiplied the rows by.
 } Panel;
 
 INLINE int is_plain(Size format) { return format < INT8; }
@@ -70,9 +71,9 @@ INLINE Row row_of(Size format, const Panel *panel, Size index) {
         .gain = panel->gains[own],
     };
     Size type = m->row_tables ? m->scale_type : FLOAT32;
+    const char *table = element(m->tables, type, 16 * number * m->row_tables);
     UNROLLED for (int n = 0; n < 16 / LANES; n++)
-        if (format == TABLE) row.table[n] = load(element(m->tables, type, 16 * number * m->row_tables + n * LANES), type);
-        else row.table[n] = to_floats(LANE_NUMBERS + n * LANES);
+        row.table[n] = format == TABLE ? load(element(table, type, n * LANES), type) : to_floats(LANE_NUMBERS);
     return row;
 }
 
@@ -146,13 +147,16 @@ INLINE void decode_blocks(Size format, int fixed, int fine, float *to, const Pan
         UNROLLED for (int n = 0; n < VECTORS; n++) {
             Size scale = is_plain(format) ? 0 : scale_of_step[2 * block + (fine && n >= VECTORS / 2)];
             Floats value = values(format, &row, block, n);
-            weights[n] = is_plain(format) ? value * (fixed ? row.gain : 1) : value * row.scales[scale] + row.offsets[scale];
+            if (is_plain(format)) weights[n] = fixed ? value * row.gain : value;
+            else weights[n] = value * row.scales[scale] + row.offsets[scale];
         }
         store_block(to, block - first, weights, fixed);
     }
 }
 
-INLINE int suits_fixed_point(Size format) { return HAS_PAIRS && format != FLOAT32 && format != FLOAT8 && format != TABLE; }
+INLINE int suits_fixed_point(Size format) {
+    return HAS_PAIRS && format != FLOAT32 && format != FLOAT8 && format != TABLE;
+}
 
 INLINE void decode_as(Size format, int fixed, float *to, const Panel *panel, Size index, Size first, Size end) {
     if (!fixed || !suits_fixed_point(format)) decode_blocks(format, 0, 1, to, panel, index, first, end);
@@ -161,19 +165,19 @@ INLINE void decode_as(Size format, int fixed, float *to, const Panel *panel, Siz
 }
 
 // Has the compiler specialise a function for each format.
-#define RETURN_BY_FORMAT(format, function, ...)               \
-    switch (format) {                                         \
-        case FLOAT32: return function(FLOAT32, __VA_ARGS__);  \
-        case FLOAT16: return function(FLOAT16, __VA_ARGS__);  \
+#define RETURN_BY_FORMAT(format, function, ...)                \
+    switch (format) {                                          \
+        case FLOAT32: return function(FLOAT32, __VA_ARGS__);   \
+        case FLOAT16: return function(FLOAT16, __VA_ARGS__);   \
         case BFLOAT16: return function(BFLOAT16, __VA_ARGS__); \
-        case INT8: return function(INT8, __VA_ARGS__);        \
-        case FLOAT8: return function(FLOAT8, __VA_ARGS__);    \
-        case TABLE: return function(TABLE, __VA_ARGS__);      \
-        case BITS2: return function(BITS2, __VA_ARGS__);      \
-        case BITS3: return function(BITS3, __VA_ARGS__);      \
-        case BITS4: return function(BITS4, __VA_ARGS__);      \
-        case BITS5: return function(BITS5, __VA_ARGS__);      \
-        default: return function(BITS6, __VA_ARGS__);         \
+        case INT8: return function(INT8, __VA_ARGS__);         \
+        case FLOAT8: return function(FLOAT8, __VA_ARGS__);     \
+        case TABLE: return function(TABLE, __VA_ARGS__);       \
+        case BITS2: return function(BITS2, __VA_ARGS__);       \
+        case BITS3: return function(BITS3, __VA_ARGS__);       \
+        case BITS4: return function(BITS4, __VA_ARGS__);       \
+        case BITS5: return function(BITS5, __VA_ARGS__);       \
+        default: return function(BITS6, __VA_ARGS__);          \
     }
 
 INLINE int has_whole_blocks(const Matrix *m) { return !is_plain(m->format) || m->inputs == m->columns; }
@@ -187,7 +191,7 @@ static FourFloats multiply_rows(const Panel *panel, Size index, const float *lin
 static void decode(float *to, const Panel *panel, Size index, Size first, Size end, int fixed) {
     const Matrix *m = panel->matrix;
     if (has_whole_blocks(m)) RETURN_BY_FORMAT(m->format, decode_as, fixed, to, panel, index, first, end)
-    const char *from = element(row_of(FLOAT32, panel, index).low, m->format, first * BLOCK);
+    const char *from = element(row_of(m->format, panel, index).low, m->format, first * BLOCK);
     memset(to + (end - first - 1) * BLOCK, 0, BLOCK * sizeof *to);
     widen(to, from, m->format, MIN(end * BLOCK, m->inputs) - first * BLOCK);
 }
@@ -233,7 +237,7 @@ static void open_panel(Panel *panel, Size first, Size count) {
 // No weight of the row is larger in size. It is not finite if a weight is not.
 static float row_peak(const Panel *panel, Size index) {
     const Matrix *m = panel->matrix;
-    Row row = row_of(FLOAT32, panel, index);
+    Row row = row_of(FLOAT32, panel, index);  // Any format that has no table will do.
     Floats peaks = {0};
     if (is_plain(m->format)) {  // Sizes of floats are in the order of their bits.
         int16_t largest = 0;
@@ -262,7 +266,8 @@ static void amplify(Panel *panel, float peak) {
     Size count = panel->count * panel->per_row;
     float gains[count + LANES];
     for (Size row = 0; row < panel->count; row++)  // The next row mends an overrun.
-        for (Size n = 0; n < panel->per_row; n += LANES) STORE(gains + row * panel->per_row + n, splat(panel->gains[row]));
+        for (Size n = 0; n < panel->per_row; n += LANES)
+            STORE(gains + row * panel->per_row + n, splat(panel->gains[row]));
     for (Size n = 0; n < count; n += LANES) {
         STORE(panel->scales + n, LOAD(Floats, panel->scales + n) * LOAD(Floats, gains + n));
         STORE(panel->offsets + n, LOAD(Floats, panel->offsets + n) * LOAD(Floats, gains + n));
@@ -270,12 +275,15 @@ static void amplify(Panel *panel, float peak) {
 }
 
 // The floats that a panel's arrays take.
-INLINE Size panel_room(const Matrix *m) { return is_plain(m->format) ? 1 : (2 * PANEL + 1) * m->columns / STEP + 2 * LANES; }
+INLINE Size panel_room(const Matrix *m) {
+    return is_plain(m->format) ? 1 : (2 * PANEL + 1) * m->columns / STEP + 2 * LANES;
+}
 
 static Panel new_panel(const Matrix *m, float *room) {
-    if (is_plain(m->format)) return (Panel){m};
+    if (is_plain(m->format)) return (Panel){.matrix = m};
     Size steps = m->columns / STEP, per_scale = m->steps ? 1 : m->group / STEP, per_row = CEIL_DIV(steps, per_scale);
-    Panel panel = {m, 0, 0, per_row, (int32_t *)room, room + steps, room + steps + PANEL * per_row + LANES};
+    Panel panel = {.matrix = m, .per_row = per_row, .scale_of_step = (int32_t *)room, .scales = room + steps};
+    panel.offsets = panel.scales + PANEL * per_row + LANES;
     for (Size step = 0, scale = 0; step < steps; scale++)
         for (Size end = MIN(step + per_scale, steps); step < end; step++) panel.scale_of_step[step] = scale;
     return panel;
