@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from cypris_kernels.packed.hopper import hopper_linear
 from cypris_kernels.packed.inputs import narrow_reference, narrow_triton
 from cypris_kernels.packed.planes import PLANE_BITS, join_planes, split_planes
 from cypris_kernels.packed.reference import dequantize_reference, packed_linear_reference
-from cypris_kernels.packed.tiles import NARROW_SHAPES, UNPACKING_SHAPES, HopperTile, hopper_tile
+from cypris_kernels.packed.tiles import NARROW_SHAPES, UNPACKING_SHAPES, HopperTile, VectorTile, hopper_tile
+from cypris_kernels.packed.vector import vector_linear
+from cypris_kernels.tuning.packed import VECTOR_TILES
 from tests.support.compare import assert_lines_close
 from tests.support.compile_for import CARDS
 from tests.support.packed import FORMS, name_of, random_packed
@@ -26,6 +29,14 @@ def check_product(multiply, weight, tokens, dtype, *, gated=False, with_bias=Fal
     x = torch.randn(tokens, weight.layout.inputs) / dequantize_reference(weight[:64]).norm(dim=1).mean()
     x, bias = x.to(dtype), torch.randn(len(weight)).to(dtype) if with_bias else None
     assert_lines_close(multiply(x, weight, bias, gated), packed_linear_reference(x.float(), weight, bias, gated))
+
+
+def into_poison(kernel):
+    def multiply(x, weight, bias, gated):
+        kernel(out := x.new_full((len(x), len(weight) // (1 + gated)), math.nan), x, weight, bias, gated)
+        return out
+
+    return multiply
 
 
 @pytest.mark.parametrize("bits", PLANE_BITS)
@@ -88,6 +99,14 @@ def test_narrowing(dtype, peak, half):
     assert (ours[4].float() * scales[4]).isnan().any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [VectorTile(2, 1), *VECTOR_TILES], ids=str)
+def test_every_vector_tile(tile, half):
+    for rows, gated, form in [(203, False, {"bits": 4, "shift": "zeros"}), (202, True, {"bits": 8, "kind": "float8"})]:
+        multiply = into_poison(partial(vector_linear, tile=tile))
+        check_product(multiply, random_packed(rows, 9344, 9344, 128, **form), 1, half, gated=gated, with_bias=True)
+
+
 @hopper_only
 @every_form
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -104,12 +123,7 @@ def test_every_unpacking_tile(shape):
     weight = random_packed(4112, 6144, 6144, 128, bits=4)
     folds = [fold for fold in (2, 4) if shape.warps == 4 and shape.tokens <= 64]
     for tile in [*(HopperTile(shape, 1, n) for n in (1, 2, 4)), *(HopperTile(shape, fold) for fold in folds)]:
-
-        def multiply(x, weight, bias, gated, tile=tile):
-            out = x.new_full((len(x), len(weight) // (1 + gated)), math.nan)
-            hopper_linear(out, x, None, weight, bias, gated, tile)
-            return out
-
+        multiply = into_poison(lambda out, x, *rest, tile=tile: hopper_linear(out, x, None, *rest, tile))
         for gated in (False, True):
             check_product(multiply, weight, 2 * shape.tokens - 3, torch.float16, gated=gated, with_bias=True)
 

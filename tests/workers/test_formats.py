@@ -212,11 +212,6 @@ def test_plain_weights_are_quantized_while_loading(options, error, tmp_path):
     assert_logits_match(engine, reference)
 
 
-def test_the_largest_packed_matrix_is_known_before_loading(tmp_path):
-    write(tmp_path, "gptq")
-    assert Loader(ModelConfig(model=str(tmp_path))).largest_packed == 2 * 320 * 128
-
-
 @pytest.mark.parametrize(("file", "case"), [("quantize_config.json", "gptq, v2"), ("quant_config.json", "awq")])
 def test_settings_may_be_in_a_side_file(file, case, tmp_path):
     write(tmp_path, case)

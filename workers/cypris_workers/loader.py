@@ -39,12 +39,6 @@ class Loader:
         self._place(torch.device("meta"))
         log_weights(self._model, self._weights, self.dtype)
 
-    @property
-    def largest_packed(self) -> int:
-        """The number of weights, padding included, in the largest packed matrix after fusing. 0 if all are plain."""
-        packed = [matrix for matrix in matrices(self._model) if isinstance(matrix, Packed)]
-        return max((len(matrix) * matrix.layout.columns for matrix in packed), default=0)
-
     def describe(self) -> ModelDescription:
         resident: list[Tensor | Packed] = [*self._model.parameters(), *matrices(self._model)]
         weight_bytes = sum(weight.nbytes for weight in resident)

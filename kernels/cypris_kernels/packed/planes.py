@@ -41,4 +41,4 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
 def _unpack(plane: Tensor, bits: int) -> Tensor:
     words = torch.stack([plane.reshape(-1, 4) >> shift for shift in range(0, 4, bits)], dim=1)
     halves = words.view(-1, 8, 2).transpose(1, 2).reshape(-1, 16)
-    return (torch.stack([halves, halves >> 4], dim=1) & (2**bits - 1)).view(len(plane), -1)
+    return torch.stack([halves, halves >> 4], dim=1).bitwise_and_(2**bits - 1).view(len(plane), -1)

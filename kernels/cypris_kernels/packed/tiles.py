@@ -17,6 +17,7 @@ SPARE_SHARED_BYTES = 9 * 1024  # For barriers, and for the result's way out.
 class VectorTile(NamedTuple):
     rows: int  # Of each half.
     warps: int  # They lie side by side along a row.
+    registers: int = 0  # Or as many as the compiler likes. A few too many can cost a second wave of programs.
 
 
 class Product(NamedTuple):
@@ -85,7 +86,8 @@ def vector_key(outputs: int, columns: int, bits: int) -> str:
 
 
 def vector_tile(outputs: int, columns: int, bits: int) -> VectorTile:
-    measured = tile_table.measured(vector_key(outputs, columns, bits))
+    """Codes in two planes take more registers than those that were measured."""
+    measured = bits in (4, 8) and tile_table.measured(vector_key(outputs, columns, bits))
     return VectorTile(*measured) if measured else vector_rule(columns)
 
 
@@ -112,7 +114,7 @@ def hopper_tile(tokens: int, outputs: int, columns: int, bits: int, *, narrow: b
 @functools.cache
 def ranked_tiles(product: Product) -> list[HopperTile]:
     """All that can do the product, the cheapest first."""
-    times = {}
+    times: dict[HopperTile, float] = {}
     for shape, costs in (NARROW_SHAPES if product.narrow else UNPACKING_SHAPES).items():
         tiles = [HopperTile(shape, 1, splits) for splits in SPLITS]
         if not product.narrow and product.tokens <= MOST_FOLDED_TOKENS and shape.warps == 4:

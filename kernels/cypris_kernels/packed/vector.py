@@ -38,6 +38,7 @@ def vector_linear(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, g
         gated,
         tile.rows,
         num_warps=tile.warps,
+        maxnreg=tile.registers or None,
         **card.early_launch(),
     )
 
@@ -58,9 +59,7 @@ def _vector(
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 1, 4], [1, 1, 32, 1], [1, 1, gl.num_warps(), 1], [3, 2, 1, 0])
     UNITS: gl.constexpr = COLUMNS // (16 if FORM.BITS == 8 else 32)
     THREADS: gl.constexpr = 32 * gl.num_warps()
-    own = gl.program_id(0) * ROWS + indices(ROWS, LAYOUT, 4, 1)
-    half_rows, half = (outputs + 1) // 2, indices(2, LAYOUT, 4, 0)
-    rows, lanes = gl.minimum(own + half * half_rows, outputs - 1), indices(THREADS, LAYOUT, 4, 2)
+    rows, lanes = gl.minimum(_rows(outputs, ROWS, LAYOUT), outputs - 1), indices(THREADS, LAYOUT, 4, 2)
     # The first weights are on their way while the kernel before still runs.
     weights = _load_units(parts, rows, lanes, UNITS, COLUMNS, FORM)
     await_inputs(EARLY)
@@ -70,18 +69,32 @@ def _vector(
         total += _multiply_units(parts, weights, rows, x, first + lanes, UNITS, FORM)
         weights = upcoming
     total += _multiply_units(parts, weights, rows, x, (UNITS - 1) // THREADS * THREADS + lanes, UNITS, FORM)
+    _finish(out, total, bias, outputs, GATED)
 
-    result = gl.sum(total, 2, keep_dims=True)
+
+@gluon.jit
+def _rows(outputs: gl.tensor, ROWS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """This program's. Those past the end of their half are `outputs`."""
+    own, half_rows = gl.program_id(0) * ROWS + indices(ROWS, LAYOUT, 4, 1), (outputs + 1) // 2
+    return gl.where(own < half_rows, own + half_rows * indices(2, LAYOUT, 4, 0), outputs)
+
+
+@gluon.jit
+def _finish(out: gl.tensor, total: gl.tensor, bias: gl.tensor, outputs: gl.tensor, GATED: gl.constexpr) -> None:
+    # Each row's sum goes to a few threads. Left where it is, every thread would reduce and activate all rows.
+    ROWS_PER_WARP: gl.constexpr = max(1, total.shape[1] // gl.num_warps())
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 1, 4, 1], [2, ROWS_PER_WARP, 16 // ROWS_PER_WARP, 1], [1, gl.num_warps(), 1, 1], [3, 2, 1, 0]
+    )
+    result, rows = gl.sum(gl.convert_layout(total, LAYOUT), 2, keep_dims=True), _rows(outputs, total.shape[1], LAYOUT)
+    wanted = rows < outputs
     if bias is not None:
-        result += gl.load(bias + rows).to(gl.float32)
+        result += gl.load(bias + rows, wanted).to(gl.float32)
     if GATED:
-        gate, up = (
-            gl.sum(gl.where(half == 0, result, 0.0), 0, True),
-            gl.sum(gl.where(half == 1, result, 0.0), 0, True),
-        )
-        gl.store(out + own, gate / (1 + gl.exp(-gate)) * up, own < half_rows)
-    else:
-        gl.store(out + rows, result, (own < half_rows) & (own + half * half_rows < outputs))
+        is_gate = along(result, 0) == 0
+        up = gl.sum(gl.where(is_gate, 0.0, result), 0, keep_dims=True)
+        result, wanted = result / (1 + gl.exp(-result)) * up, wanted & is_gate
+    gl.store(out + rows, result, wanted)
 
 
 @gluon.jit

@@ -17,7 +17,7 @@ from cypris_kernels.tile_table import Entries
 from cypris_kernels.tuning.linear import after_norm, projections
 from cypris_kernels.tuning.timing import copies_of, microseconds
 
-VECTOR_TILES = [VectorTile(*tile) for tile in ((2, 2), (4, 2), (2, 4), (4, 4))]
+VECTOR_TILES = [VectorTile(*tile) for tile in ((2, 2), (4, 2), (2, 4), (4, 4), (4, 4, 80), (4, 4, 128))]
 HOPPER_CANDIDATES = 9
 LEAST_GAIN = 1.03  # Less is noise.
 
@@ -51,9 +51,11 @@ def measure_packed() -> Entries:
 
 def _random_weight(rows: int, columns: int, bits: int) -> Packed:
     layout = partial(Layout, inputs=columns, columns=columns, bits=bits, scale_dtype=torch.float16)
-    chosen = layout(group=columns, kind="float8") if bits == 8 else layout(group=128)
+    chosen = layout(group=columns, kind="float8") if bits == 8 else layout(group=128, shift="zeros")
     weight = Packed.empty(chosen, rows, None, torch.device("cuda"))
     weight.low.random_(256).bitwise_and_(0xBF if bits == 8 else 0xFF)  # Without NaN.
+    if weight.shifts is not None:  # Zero points take more registers, so what suits them suits a matrix without.
+        weight.shifts.zero_()
     weight.scales.fill_(1 / math.sqrt(columns))
     return weight
 

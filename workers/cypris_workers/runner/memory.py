@@ -9,7 +9,7 @@ from cypris_workers.models.config import DecoderConfig
 from cypris_workers.runner.kv_store import group_layers
 from cypris_workers.runner.scores import LINES_AT_ONCE
 
-# The CUDA context, library workspaces and the graphs themselves; on a CPU, masks and widened weights.
+# The CUDA context, library workspaces, the graphs themselves and pieces of unpacked weights; on a CPU, masks too.
 RUNTIME_BYTES = {"cuda": 2**30, "cpu": 2**29}
 FRAGMENTATION = 2  # The allocator keeps freed blocks of sizes that the next tensor does not have.
 
