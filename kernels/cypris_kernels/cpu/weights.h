@@ -245,7 +245,7 @@ static float row_peak(const Panel *panel, Size index) {
             int16_t bits = ((const int16_t *)row.low)[n] & INT16_MAX;
             largest = MAX(largest, bits);
         }
-        return load(&(Shorts){largest}, m->format)[0];
+        return load(&(Shorts){largest}, m->format == FLOAT16 ? FLOAT16 : BFLOAT16)[0];
     }
     float lowest = m->format == INT8 ? -128 : 0, highest = m->format == INT8 ? 127 : 2 * centre(m->format) - 1;
     for (Size n = 0; n < panel->per_row; n += LANES) {
