@@ -74,10 +74,11 @@ def random_packed(rows, inputs, columns, group, scale_dtype, **form):
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(str(form[key]) for key in form if key != "table"))
 def test_every_layout(form):
     # Short last groups, several slabs, and an order with padding.
-    shapes = [(38, 96, 96, 16), (70, 1632, 1632, 256), (22, 203, 224, 48), (18, 576, 576, 576)]
+    shapes = [(38, 96, 96, 16), (70, 1632, 1632, 256), (22, 203, 224, 48), (18, 570, 576, 576)]
+    wide, half = torch.float32, torch.float16
     for shape, scale_dtype in zip(shapes, itertools.cycle(DTYPES)):
         weight = random_packed(*shape, scale_dtype, **form)
-        for tokens, dtype, gated in [(1, torch.float32, False), (7, torch.float32, True), (7, torch.float16, False)]:
+        for tokens, dtype, gated in [(1, wide, False), (7, wide, True), (1, half, False), (7, half, False)]:
             x, bias = torch.randn(tokens, shape[1]).to(dtype), torch.randn(len(weight)).to(dtype) / 8
             assert_lines_close(
                 linear_cpu(x, weight, bias, gated), packed_linear_reference(x.float(), weight, bias, gated)

@@ -1,8 +1,8 @@
 // Products with plain and packed matrices.
 //
-// One token multiplies the weights as they are decoded, in float32. For more, four rows at a time are decoded into the
-// first-level cache and multiplied with every token. If the activations have only 16 bits, that is done in fixed
-// point where it is twice as fast: rows and tokens are scaled to 16-bit integers, which lose about as much as float16.
+// One token multiplies the weights as they are decoded. For more, four rows at a time are decoded into the first-level
+// cache and multiplied with every token. Arithmetic is float32, unless the activations have only 16 bits and fixed
+// point is faster: then tokens and decoded rows are scaled to 16-bit integers, which lose about as much as float16.
 
 #include <stdlib.h>
 
@@ -28,7 +28,7 @@ typedef struct {
 
 typedef struct {
     Product product;
-    Size fixed, slab_blocks, stride;
+    Size direct, fixed, slab_blocks, stride;
     float *lines;  // The activations, ready to multiply.
     float *units;  // By token: what 1 stands for in fixed point.
 } Job;
@@ -56,20 +56,24 @@ static float to_fixed_point(float *line, const Job *job) {
     return 1 / gain;
 }
 
+// Where `to_pairs` puts an element of a block.
+INLINE int paired_place(int n) { return n - n % (2 * LANES) + n % LANES / 4 * 8 + n / LANES % 2 * 4 + n % 4; }
+
 static void prepare_lines(const void *shared, Size first, Size end) {
     const Job *job = shared;
     const Product *p = &job->product;
     const Matrix m = p->matrix;
-    int permuted = m.order || m.format >= TABLE;
+    int paired = job->direct && job->fixed, permuted = paired || m.order || m.format >= TABLE, columns[BLOCK];
+    for (int n = 0; n < BLOCK; n++) columns[n] = paired ? paired_place(n) : column_at(m.format, n);
     float plain[m.inputs + LANES];
     for (Size token = first; token < end; token++) {
         float *line = job->lines + token * job->stride;
         memset(line + m.columns - BLOCK, 0, BLOCK * sizeof *line);
         widen(permuted ? plain : line, element(p->x, p->type, token * m.inputs), p->type, m.inputs);
-        for (Size step = 0; permuted && step < m.columns / STEP; step++)
-            UNROLLED for (int lane = 0; lane < STEP; lane++) {
-                Size input = input_at(&m, step, lane);
-                line[step * STEP + lane] = input < 0 ? 0 : plain[input];
+        for (Size start = 0; permuted && start < m.columns; start += BLOCK)
+            UNROLLED for (int n = 0; n < BLOCK; n++) {
+                Size input = input_of(&m, start + columns[n]);
+                line[start + n] = input < 0 ? 0 : plain[input];
             }
         job->units[token] = job->fixed ? to_fixed_point(line, job) : 1;
     }
@@ -134,9 +138,9 @@ static void multiply_many(Sums *out, const Panel *panel, const Job *job) {
 static void multiply_panel(Sums *out, Panel *panel, Size first, Size count, const Job *job) {
     const Product *p = &job->product;
     open_panel(panel, first, count);
-    if (job->fixed) amplify(panel, WEIGHT_PEAK);
-    if (p->tokens > 1 || !has_whole_blocks(&p->matrix)) multiply_many(out, panel, job);
-    else for (Size row = 0; row < PANEL; row += 4) STORE(*out + row, multiply_rows(panel, row, job->lines));
+    if (job->fixed && !job->direct) amplify(panel, WEIGHT_PEAK);
+    if (!job->direct) multiply_many(out, panel, job);
+    else for (Size row = 0; row < PANEL; row += 4) STORE(*out + row, multiply_rows(panel, row, job->lines, job->fixed));
     Sums bias = {0};
     if (p->bias) widen(bias, element(p->bias, p->bias_type, first), p->bias_type, count);
     for (int row = 0; row < PANEL; row += LANES) {
@@ -174,8 +178,10 @@ int multiply(const Product *p) {
     Size stride = m->columns + 16;  // With a power of two, the lines would all fall into the same sets of the cache.
     float *lines = aligned_alloc(64, CEIL_DIV(p->tokens, pieces) * stride * sizeof *lines), units[TOKENS_AT_ONCE];
     if (!lines) return 0;
-    Size fixed = p->tokens > 1 && p->type != FLOAT32 && suits_fixed_point(m->format) && has_whole_blocks(m);
-    Job job = {*p, fixed, CEIL_DIV(m->columns / BLOCK, CEIL_DIV(m->columns, SLAB)), stride, lines, units};
+    int direct = p->tokens == 1 && has_whole_blocks(m);
+    int fixed = p->type != FLOAT32 && suits_fixed_point(m->format) && has_whole_blocks(m);
+    if (direct) fixed &= !is_plain(m->format) && !is_fine(m);
+    Job job = {*p, direct, fixed, CEIL_DIV(m->columns / BLOCK, CEIL_DIV(m->columns, SLAB)), stride, lines, units};
     for (Size piece = 0; piece < pieces; piece++) {
         Size first = p->tokens * piece / pieces, tokens = p->tokens * (piece + 1) / pieces - first;
         job.product.tokens = tokens;
@@ -205,7 +211,7 @@ int look_up(const LookUp *job) {
         open_panel(&panel, job->rows[n], 1);
         decode(decoded, &panel, 0, 0, m->columns / BLOCK, 0);
         for (Size place = 0; place < m->columns; place++) {
-            Size input = input_at(m, place / STEP, place % STEP);
+            Size input = input_of(m, place - place % BLOCK + column_at(m->format, place % BLOCK));
             if (input >= 0) line[input] = decoded[place];
         }
         narrow(element(job->out, job->type, n * m->inputs), job->type, line, m->inputs);

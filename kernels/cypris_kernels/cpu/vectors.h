@@ -75,15 +75,23 @@ INLINE Floats entries(const Floats *table, Words index) {
 
 // Fixed point. A lane holds a pair of int16, or an int32 that sums their products. NEON is no faster that way.
 #define HAS_PAIRS (LANES > 4)
-INLINE Floats to_pairs(Floats a, Floats b) {
 #if LANES == 16
+INLINE Floats to_pairs(Floats a, Floats b) {  // Takes four from each in turn.
     return (Floats)_mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
-#elif LANES == 8
-    return (Floats)_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
-#else
-    __builtin_trap();
-#endif
 }
+INLINE Words load_int8_pairs(const void *from) { return (Words)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
+INLINE Ints pair_products(Words a, Floats b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#elif LANES == 8
+INLINE Floats to_pairs(Floats a, Floats b) {
+    return (Floats)_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+}
+INLINE Words load_int8_pairs(const void *from) { return (Words)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
+INLINE Ints pair_products(Words a, Floats b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#else
+INLINE Floats to_pairs(Floats a, Floats b) { __builtin_trap(); }
+INLINE Words load_int8_pairs(const void *from) { __builtin_trap(); }
+INLINE Ints pair_products(Words a, Floats b) { __builtin_trap(); }
+#endif
 
 // Around the intrinsics for these instructions, GCC copies every sum from register to register.
 INLINE Floats add_pair_products(Floats sums, Floats a, Floats b) {

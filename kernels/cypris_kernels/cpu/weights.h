@@ -1,6 +1,6 @@
 // Reads plain and packed matrices, four rows at a time. See packed/layout.py and packed/planes.py.
 //
-// Narrow codes are decoded in the order that costs least, and `input_at` says how to permute activations to match.
+// Narrow codes are decoded in the order that costs least, and the activations are permuted to match.
 
 #include "vectors.h"
 
@@ -36,20 +36,25 @@ INLINE Size row_bytes(const Matrix *m) {
     return (is_plain(m->format) ? m->inputs : m->columns) * low_bits(m->format) / 8;
 }
 
-// The input that the weight decoded at a lane of a step multiplies, or a negative number.
-INLINE Size input_at(const Matrix *m, Size step, int lane) {
-    int word = lane % 4, byte = lane / 4;
-    Size column = step * STEP + (m->format < TABLE ? lane : 8 * (byte % 2) + 2 * word + byte / 2);
-    return m->order ? m->order[column] : column;
+// The column of a block that `values` yields at a place.
+INLINE int column_at(Size format, int place) {
+    int word = place % 4, byte = place / 4 % 4;
+    return format < TABLE ? place : place / STEP * STEP + 8 * (byte % 2) + 2 * word + byte / 2;
 }
 
-// In the lowest bits of each lane, those of a code. A step's lane 4 * byte + word has that byte of that 4-bit word.
-INLINE Words plane_bits(const char *plane, int bits, Size block, int vector) {
+// The input that a column multiplies, or a negative number.
+INLINE Size input_of(const Matrix *m, Size column) { return m->order ? m->order[column] : column; }
+
+// In the lowest bits of each lane, those of a code: a step's lane 4 * byte + word has that byte of that 4-bit word.
+// With `paired`, the upper half of a lane has another, and the codes are in the order of their columns.
+INLINE Words plane_bits(const char *plane, int bits, Size block, int vector, int paired) {
     const char *from = plane + block * 4 * bits;
     uint32_t first = LOAD(uint32_t, from), second = bits > 1 ? LOAD(uint32_t, from + 4) : first;
     FourWords words = bits == 4 ? LOAD(FourWords, from) : (FourWords){first, first, second, second};
     Words lane = (Words)LANE_NUMBERS + vector * LANES;
-    return (bits == 1 ? (Words){0} + first : repeat(words)) >> (8 * (lane / 4 % 4) + lane / STEP * 4 + bits * lane % 4);
+    uint32_t per_step = STEP >> paired;
+    Words shifts = lane % per_step / 4 * 8 + lane / per_step * 4 + bits * lane % 4;
+    return (bits == 1 ? (Words){0} + first : repeat(words)) >> shifts;
 }
 
 typedef struct {
@@ -77,6 +82,12 @@ INLINE Row row_of(Size format, const Panel *panel, Size index) {
     return row;
 }
 
+INLINE Words narrow_codes(Size format, const Row *row, Size block, int vector, int paired) {
+    uint32_t low = low_bits(format), high = high_bits(format), ones = paired ? 0x10001 : 1;
+    Words codes = plane_bits(row->low, low, block, vector, paired) & ((ones << low) - ones);
+    return high ? codes | (plane_bits(row->high, high, block, vector, paired) & ((ones << high) - ones)) << low : codes;
+}
+
 // A vector of a block's values, before scale and offset.
 INLINE Floats values(Size format, const Row *row, Size block, int vector) {
     Size column = block * BLOCK + vector * LANES;
@@ -85,12 +96,9 @@ INLINE Floats values(Size format, const Row *row, Size block, int vector) {
         Shorts bits = __builtin_convertvector(LOAD(Bytes, row->low + column), Shorts) << 7;
         return from_float16((bits & 0xBF80) | (((bits & 0x3F80) + 0x80) & 0x4000)) * 256;
     }
-    int low = low_bits(format), high = high_bits(format);
-    Words codes = plane_bits(row->low, low, block, vector);
-    if (format == TABLE || (format == BITS4 && LANES == 16)) return entries(row->table, codes);
-    codes &= (1 << low) - 1;
-    if (high) codes |= (plane_bits(row->high, high, block, vector) & ((1 << high) - 1)) << low;
-    return to_floats((Ints)codes);
+    if (format == TABLE || (format == BITS4 && LANES == 16))
+        return entries(row->table, plane_bits(row->low, 4, block, vector, 0));
+    return to_floats((Ints)narrow_codes(format, row, block, vector, 0));
 }
 
 // Whether the two steps of a block may differ in their scales.
@@ -113,7 +121,27 @@ INLINE void multiply_vectors(Size format, Floats *sums, const Row *rows, const i
     }
 }
 
-INLINE FourFloats multiply_rows_as(Size format, const Panel *panel, Size index, const float *line) {
+// The same for a whole block of integer codes, and a line in fixed point.
+INLINE void multiply_codes(Size format, Floats *sums, const Row *rows, Size scale, Size block, const float *line) {
+    Ints total = {0}, parts[4] = {0};
+    UNROLLED for (int n = 0; n < VECTORS / 2; n++) {
+        Floats x = load_once(line + block * BLOCK / 2 + n * LANES);
+        total += pair_products((Words){0} + 0x10001, x);
+        UNROLLED for (int row = 0; row < 4; row++)
+            parts[row] += pair_products(format == INT8 ? load_int8_pairs(rows[row].low + block * BLOCK + 2 * n * LANES)
+                                                       : narrow_codes(format, &rows[row], block, n, 1), x);
+    }
+    UNROLLED for (int row = 0; row < 4; row++) {
+        sums[row] += to_floats(total) * rows[row].offsets[scale];
+        sums[row] += to_floats(parts[row]) * rows[row].scales[scale];
+    }
+}
+
+INLINE int suits_fixed_point(Size format) {
+    return HAS_PAIRS && format != FLOAT32 && format != FLOAT8 && format != TABLE;
+}
+
+INLINE FourFloats multiply_rows_as(Size format, const Panel *panel, Size index, const float *line, int fixed) {
     const Matrix *m = panel->matrix;
     Row rows[4];
     UNROLLED for (int n = 0; n < 4; n++) rows[n] = row_of(format, panel, index + n);
@@ -123,7 +151,9 @@ INLINE FourFloats multiply_rows_as(Size format, const Panel *panel, Size index, 
     const char *ahead = rows[0].low + MAX(AHEAD, 4 * row_bytes(m));
     for (Size block = 0, blocks = m->columns / BLOCK; block < blocks; block++, ahead += bytes) {
         UNROLLED for (int byte = 0; byte < bytes; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
-        if (fine) {
+        if (fixed && suits_fixed_point(format) && !is_plain(format))
+            multiply_codes(format, sums, rows, scale_of_step[2 * block], block, line);
+        else if (fine) {
             multiply_vectors(format, sums, rows, scale_of_step, block, 0, VECTORS / 2, line);
             multiply_vectors(format, sums, rows, scale_of_step, block, VECTORS / 2, VECTORS / 2, line);
         } else multiply_vectors(format, sums, rows, scale_of_step, block, 0, VECTORS, line);
@@ -154,10 +184,6 @@ INLINE void decode_blocks(Size format, int fixed, int fine, float *to, const Pan
     }
 }
 
-INLINE int suits_fixed_point(Size format) {
-    return HAS_PAIRS && format != FLOAT32 && format != FLOAT8 && format != TABLE;
-}
-
 INLINE void decode_as(Size format, int fixed, float *to, const Panel *panel, Size index, Size first, Size end) {
     if (!fixed || !suits_fixed_point(format)) decode_blocks(format, 0, 1, to, panel, index, first, end);
     else if (!is_plain(format) && is_fine(panel->matrix)) decode_blocks(format, 1, 1, to, panel, index, first, end);
@@ -182,9 +208,9 @@ INLINE void decode_as(Size format, int fixed, float *to, const Panel *panel, Siz
 
 INLINE int has_whole_blocks(const Matrix *m) { return !is_plain(m->format) || m->inputs == m->columns; }
 
-// The products of four rows, which have whole blocks, with one line.
-static FourFloats multiply_rows(const Panel *panel, Size index, const float *line) {
-    RETURN_BY_FORMAT(panel->matrix->format, multiply_rows_as, panel, index, line)
+// The products of four rows, which have whole blocks, with one line. Fixed point needs a scale for each block.
+static FourFloats multiply_rows(const Panel *panel, Size index, const float *line, int fixed) {
+    RETURN_BY_FORMAT(panel->matrix->format, multiply_rows_as, panel, index, line, fixed)
 }
 
 // A row's blocks from `first` to `end`. Fixed point needs whole blocks.
