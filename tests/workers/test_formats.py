@@ -338,6 +338,7 @@ def test_wrong_tensors_are_named(case, suffix, tensor, cause, tmp_path):
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask is not supported"),
         (compressed(transform_config={"config_groups": {"R1": {}}}), "transform_config: R1"),
         ("gptq", "not a JSON object"),
+        (GPTQ | {"rotation": "hadamard"}, "hadamard rotation"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(settings, cause, tmp_path):

@@ -138,3 +138,18 @@ def test_other_weights_win_unless_gguf_is_asked_for(root, tmp_path):
     assert load(tmp_path)[0].architecture == "MistralForCausalLM"
     assert load(tmp_path, load_format="gguf")[0].architecture == "LlamaForCausalLM"
     assert load(f"{tmp_path}:f32")[0].architecture == "LlamaForCausalLM"
+
+
+def test_a_model_that_is_there_whole_and_in_parts_is_one_model(root, tmp_path):
+    shutil.copytree(root / "me/many/Q8_0", tmp_path, dirs_exist_ok=True)
+    whole = shutil.copy(root / "me/many" / SINGLE[0], tmp_path / "m-Q8_0.gguf")
+    for tag in ("", ":Q8_0", ":m-Q8_0-00002-of-00003.gguf"):
+        assert locate(Repository(f"{tmp_path}{tag}"), preferred=False) == [whole]
+
+
+@pytest.mark.parametrize("others", [["model.bin"], ["imatrix.bin", "m.ggmlv3.q4_0.bin", "config.json"]])
+def test_stray_bin_files_do_not_hide_it(root, is_the_model, others, tmp_path):
+    shutil.copy(root / "me/many" / SINGLE[0], tmp_path)
+    for name in others:
+        (tmp_path / name).write_text("{}")
+    assert is_the_model(tmp_path)

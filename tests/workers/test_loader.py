@@ -99,6 +99,17 @@ def test_two_models_in_one_folder_are_not_mixed(folder):
     assert HEAD in opened(folder)[1]
 
 
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_what_a_quantizer_left_beside_plain_weights_is_ignored(folder, load_format):
+    _, expected = opened(folder, load_format=load_format)
+    (folder / "quant_config.json").write_text('{"w_bit": 4, "version": "GEMV"}')
+    (folder / "quantize_config.json").write_text("")
+    (folder / "model.gguf").write_text("GGUF")
+    edit_json(folder / "config.json", compression_config={"quant_method": "other"})
+    (folder / "model.safetensors").rename(folder / ("weights.safetensors" if load_format == "auto" else "gone"))
+    assert same_weights(opened(folder, load_format=load_format)[1], expected)
+
+
 def without_safetensors(folder):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()

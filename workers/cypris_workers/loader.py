@@ -68,9 +68,9 @@ class Loader:
     def _read_headers(self) -> Weights:
         """One source for each of the model's tensors, unless they are to be drawn."""
         hint, is_gguf = hint_of(self._options), isinstance(self._checkpoint, Gguf)
-        settings = self._checkpoint.config.get("quantization_config", {})
+        settings = self._checkpoint.config.get("quantization_config") or {}
         if self._options.load_format == "dummy":
-            if hint or settings or is_gguf:
+            if hint or settings:
                 raise StartupError(
                     "--load-format dummy draws only unquantized weights: `cypris bench` writes random quantized ones"
                 )
@@ -106,7 +106,7 @@ class Loader:
 def _open_checkpoint(options: ModelConfig) -> Checkpoint:
     repository = Repository(options.model, options.revision, options.download_dir)
     preferred = "gguf" in (options.load_format, options.quantization)
-    if options.load_format not in SUFFIXES and (gguf := find_gguf(repository, preferred=preferred)):
+    if options.load_format not in (*SUFFIXES, "dummy") and (gguf := find_gguf(repository, preferred=preferred)):
         return gguf
     if options.load_format == "gguf":
         raise StartupError(f"--load-format gguf, but {options.model} has no GGUF file")

@@ -2,6 +2,9 @@
 
 import glob
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +13,7 @@ from cypris_proto.description import TextInterface
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Shapes, Weights
 from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json
-from cypris_workers.checkpoint.stored import Stored
+from cypris_workers.checkpoint.stored import FLOAT_TYPES, Stored
 from cypris_workers.checkpoint.tensor_files import list_tensors
 from cypris_workers.checkpoint.text import read_text_interface
 from cypris_workers.formats.detect import check_settings, gather_layers
@@ -28,13 +31,22 @@ class Folder:
         self._repository = repository
         self._suffixes = SUFFIXES.get(load_format, tuple(USUAL_NAMES))
         self._folder = repository.fetch(SMALL_FILES)
-        config = read_json(self._folder / "config.json")
-        self._quantization = _gather_quantization(self._folder, config)
-        check_settings(self._quantization)
-        self.config = config | {"quantization_config": self._quantization}
+        self.config = read_json(self._folder / "config.json")
+        check_settings(_section(self.config, "quantization_config"))
 
     def weights(self, shapes: Shapes) -> Weights:
-        return gather_layers(_merge([list_tensors(path) for path in self._weight_files()]), shapes, self._quantization)
+        stored = _merge([list_tensors(path) for path in self._weight_files()])
+        if all(tensor.dtype in FLOAT_TYPES for tensor in stored.values()):
+            return dict(stored)  # A quantizer may have left its side files, but they describe other weights.
+        check_settings(self._quantization)
+        return gather_layers(stored, shapes, self._quantization)
+
+    @cached_property
+    def _quantization(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        for name in SIDE_FILES:
+            settings |= read_json(self._folder / name, required=False)
+        return settings | (_section(self.config, "quantization_config") or _section(self.config, "compression_config"))
 
     def text(self, options: ModelConfig, vocab_size: int) -> TextInterface:
         return read_text_interface(options, self._repository, self._folder, vocab_size)
@@ -63,22 +75,24 @@ class Folder:
         return [folder / name for name in names]
 
     def _loose_files(self, suffix: str) -> list[Path]:
-        named = self._quantization.get("model_file_base_name")
-        for stem in (USUAL_NAMES[suffix], *([glob.escape(Path(named).name)] if isinstance(named, str) else []), "*"):
+        for stem in self._stems(suffix):
             paths = self._repository.fetch([stem + suffix]).glob(stem + suffix)
             if weights := sorted(path for path in paths if not path.name.startswith((".", *NOT_WEIGHTS))):
                 return weights
         return []
 
+    def _stems(self, suffix: str) -> Iterator[str]:
+        yield USUAL_NAMES[suffix]
+        with suppress(StartupError):  # A broken side file is reported if the weights turn out to need it.
+            if isinstance(named := self._quantization.get("model_file_base_name"), str):
+                yield glob.escape(Path(named).name)
+        yield "*"
 
-def _gather_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for name in SIDE_FILES:
-        settings |= read_json(folder / name, required=False)
-    own = config.get("quantization_config") or config.get("compression_config") or {}
-    if not isinstance(own, dict):
-        raise StartupError("the quantization_config of config.json is not a JSON object")
-    return settings | own
+
+def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(section := config.get(key) or {}, dict):
+        raise StartupError(f"the {key} of config.json is not a JSON object")
+    return section
 
 
 def _merge(files: list[dict[str, Stored]]) -> dict[str, Stored]:

@@ -1,7 +1,7 @@
 """bitsandbytes: 4-bit codes into a table, in blocks that run on across rows; int8 by output; and making nf4 at load."""
 
 from collections.abc import Callable
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import Annotated
 
 import msgspec
@@ -47,10 +47,10 @@ def quantize(layer: Layer, weight: Stored) -> Quantized:
     table = torch.tensor(NF4)
 
     def read(rows: slice, device: torch.device) -> Unpacked:
-        values = weight.read()[rows].to(device).float()
-        blocks = torch.nn.functional.pad(values, (0, -layer.inputs % NF4_BLOCK)).unflatten(1, (-1, NF4_BLOCK))
-        peaks = blocks.abs().amax(2, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
-        codes = torch.bucketize(blocks / peaks, ((table[1:] + table[:-1]) / 2).to(device), out_int32=True)
+        values = torch.nn.functional.pad(weight.read()[rows].to(device), (0, -layer.inputs % NF4_BLOCK))
+        blocks = values.to(torch.float32, copy=True).unflatten(1, (-1, NF4_BLOCK))
+        peaks = torch.linalg.vector_norm(blocks, inf, dim=2, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
+        codes = torch.bucketize(blocks.div_(peaks), ((table[1:] + table[:-1]) / 2).to(device), out_int32=True)
         return Unpacked(codes.to(torch.uint8).flatten(1)[:, : layer.inputs], peaks[:, :, 0])
 
     name, columns = "bitsandbytes nf4 (quantized while loading)", arrange_evenly(layer.inputs, NF4_BLOCK)

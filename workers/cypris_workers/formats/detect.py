@@ -29,6 +29,7 @@ METHODS = {
     "awq_marlin": "AWQ",
     "compressed-tensors": "compressed-tensors",
     "compressed_tensors": "compressed-tensors",
+    "sparseml": "compressed-tensors",
     "fp8": "FP8",
     "fbgemm_fp8": "FP8",
     "bitsandbytes": "bitsandbytes",
@@ -47,7 +48,9 @@ def check_settings(settings: Settings) -> None:
     method = settings.get("quant_method")
     if method and str(method) not in METHODS:
         raise StartupError(f"the quantization method {method} is not supported; these are: {', '.join(METHODS)}, GGUF")
-    if "config_groups" in settings or str(method).startswith("compressed"):
+    if rotation := settings.get("rotation"):  # Its tensors look ordinary, but expect rotated activations.
+        raise StartupError(f"the checkpoint was quantized with a {rotation} rotation, which is not supported")
+    if "config_groups" in settings or METHODS.get(str(method)) == "compressed-tensors":
         compressed_tensors.check_settings(settings)
         return
     # GPTQModel's own version may stand where AWQ's layout does.

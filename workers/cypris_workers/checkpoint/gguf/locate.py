@@ -10,11 +10,12 @@ from pathlib import Path
 
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.files import Repository
-from cypris_workers.checkpoint.folder import NOT_WEIGHTS, USUAL_NAMES
+from cypris_workers.checkpoint.folder import NOT_WEIGHTS
 from cypris_workers.checkpoint.gguf.header import has_magic
 
 PART_NUMBER = re.compile(r"-\d{5}-of-(\d{5})(?=(\.gguf)?$)", re.IGNORECASE)
 TYPE_LABEL = re.compile(r"(?<![a-z0-9])([it]?q\d(_[a-z0-9]{1,3})+|b?fp?(16|32))(?![a-z0-9_])", re.IGNORECASE)
+OTHER_WEIGHTS = re.compile(r".*\.safetensors|(pytorch_)?model([-_].*)?\.(bin|pt)")
 LISTING_SECONDS = 10
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def locate(repository: Repository, *, preferred: bool) -> list[Path]:
     else:
         return []
 
-    models = sorted({_part_names(name)[0] for name, is_gguf in files.items() if is_gguf and not _is_side_file(name)})
+    models = _models(files)
     if tag is None and (not models or (_has_other_weights(files) and not preferred)):
         return []
     names = _part_names(_choose(repository.name, models, tag))
@@ -83,9 +84,16 @@ def _list_hub(repository: Repository, wanted: bool) -> dict[str, bool]:
     return {sibling.rfilename: sibling.rfilename.lower().endswith(".gguf") for sibling in siblings}
 
 
+def _models(files: dict[str, bool]) -> list[str]:
+    """Each by its first part. Where a model is there both whole and in parts, the whole file stands for it."""
+    firsts = {_part_names(name)[0] for name, is_gguf in files.items() if is_gguf and not _is_side_file(name)}
+    return sorted({whole if (whole := PART_NUMBER.sub("", name)) in firsts else name for name in firsts})
+
+
 def _has_other_weights(files: dict[str, bool]) -> bool:
+    """llama.cpp's older files and its importance matrices end in .bin too, so only the usual names count."""
     others = [name for name, is_gguf in files.items() if not is_gguf and "/" not in name]
-    return any(name.endswith(tuple(USUAL_NAMES)) and not name.startswith(NOT_WEIGHTS) for name in others)
+    return "config.json" in others and any(OTHER_WEIGHTS.fullmatch(n) and not n.startswith(NOT_WEIGHTS) for n in others)
 
 
 def _is_side_file(name: str) -> bool:
@@ -110,7 +118,7 @@ def _choose(source: str, models: list[str], tag: str | None) -> str:
 
 def _matching(models: list[str], tag: str) -> list[str]:
     """A tag is a file's name, or whole words of it: Q6_K is not in Q6_K_L, nor F16 in BF16."""
-    tag = _part_names(tag)[0]
+    tag = _part_names(tag)[0] if _part_names(tag)[0] in models else PART_NUMBER.sub("", tag)
     words = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
     return [tag] if tag in models else [name for name in models if words.search(name)]
 
