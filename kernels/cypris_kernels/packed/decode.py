@@ -50,7 +50,7 @@ def decode(
     parts: Parts, rows: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, FORM: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
     """[rows, BLOCK_K] float32, from column `first`. Columns past the end are finite."""
-    SPAN: tl.constexpr = min(FORM.SPAN, BLOCK_K)
+    SPAN: tl.constexpr = min(FORM.SPAN, 32)  # With one span to a tile, Triton would load its scale for every column.
     codes = _load_plane(parts.low, rows, first, COLUMNS, FORM.LOW_BITS, BLOCK_K)
     if FORM.HIGH_BITS:
         codes |= _load_plane(parts.high, rows, first, COLUMNS, FORM.HIGH_BITS, BLOCK_K) << FORM.LOW_BITS
