@@ -30,7 +30,7 @@ test-formats: $(INSTALLED)  ## Each checkpoint format against its own tool, whic
 
 test-gpu: $(INSTALLED)  ## Kernels, models and graphs on a CUDA card
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA card was found")'
-	$(BIN)/pytest -m 'not slow' tests/kernels tests/workers tests/gpu
+	$(BIN)/pytest -m 'not slow' --ignore-glob '*/test_cpu*' tests/kernels tests/workers tests/gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 SIZES = Sizes(max_model_len=1024, rows=24, step_tokens=384, page_size=64, pages=200)
 RNG = random.Random(0)
 PROMPTS = [RNG.choices(range(300, 30000), k=length) for length in [700, 1, 130, *RNG.choices(range(2, 100), k=21)]]
-FLOAT8_ERROR = 0.15  # Of a logprob, from rounding every product's inputs to 4 significant bits.
+FLOAT8_ERROR = 0.09  # Of a logprob, from rounding every product's inputs to 4 significant bits.
 
 
 @pytest.mark.parametrize("weight_format", ["gptq", "awq", "w4a16", "fp8", "q8_0", "q4_k_m"])

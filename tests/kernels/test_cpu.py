@@ -17,11 +17,12 @@ from cypris_kernels.cpu.layer import add_rms_norm_cpu, paged_attention_cpu, rope
 from cypris_kernels.cpu.matmul import linear_cpu, look_up_cpu
 from cypris_kernels.linear import linear_reference
 from cypris_kernels.norm import add_rms_norm_reference
-from cypris_kernels.packed.layout import STEP, UNUSED, Layout, Packed, Unpacked
+from cypris_kernels.packed.layout import Unpacked
 from cypris_kernels.packed.reference import dequantize_reference, packed_linear_reference
 from cypris_kernels.paged import PagedKV, Tokens
 from cypris_kernels.rope import HeadNorm, rope_and_store_reference
 from tests.support.compare import assert_lines_close
+from tests.support.packed import FORMS, name_of, random_packed
 from tests.support.paged import paged_step
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -30,18 +31,6 @@ build = cpu.library.__wrapped__  # Without its cache.
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 COMPILERS = ["cc", *["cc -march=haswell"] * ("avx512f" in Path("/proc/cpuinfo").read_text())]
-FORMS = [
-    *({"bits": bits, "shift": shift} for bits in (2, 3, 4, 5, 6) for shift in (None, "zeros", "offsets")),
-    *({"bits": bits, "shift": None, "stepped": True} for bits in (3, 6)),
-    *({"bits": bits, "shift": "offsets", "stepped": True} for bits in (2, 4, 5)),
-    {"bits": 4, "shift": "zeros", "stepped": True},
-    {"bits": 8},
-    {"bits": 8, "shift": "zeros"},
-    {"bits": 8, "kind": "float8"},
-    {"bits": 4, "kind": "table", "table": tuple((n - 7.3) ** 3 / 50 for n in range(16))},
-    {"bits": 4, "kind": "table", "table": tuple((n - 7.3) ** 3 / 50 for n in range(16)), "stepped": True},
-    {"bits": 4, "kind": "row tables"},
-]
 
 
 @functools.cache
@@ -57,21 +46,7 @@ def instruction_set(request, monkeypatch, default_device):
         yield
 
 
-def random_packed(rows, inputs, columns, group, scale_dtype, **form):
-    layout = Layout(inputs=inputs, columns=columns, group=group, scale_dtype=scale_dtype, **form)
-    order = torch.cat([torch.arange(inputs), torch.full((columns - inputs,), UNUSED)])[torch.randperm(columns)]
-    weight = Packed.empty(layout, rows, order if columns > inputs else None, torch.device("cpu"))
-    codes = torch.randint(2**layout.bits, (rows, columns), dtype=torch.uint8)
-    if layout.kind == "float8":
-        codes[codes & 127 == 127] = 0  # NaN
-    scales, offsets = torch.randn(2, rows, layout.groups) / 2**layout.bits / (200 if layout.stepped else 10)
-    shifts = {None: None, "zeros": torch.randint(-3, 4, scales.shape), "offsets": offsets}[layout.shift]
-    steps = torch.randint(256, (rows, columns // STEP)) if layout.stepped else None
-    weight.write(Unpacked(codes, scales, shifts, steps, torch.randn(rows, 16) if layout.kind == "row tables" else None))
-    return weight
-
-
-@pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(str(form[key]) for key in form if key != "table"))
+@pytest.mark.parametrize("form", FORMS, ids=name_of)
 def test_every_layout(form):
     # Short last groups, several slabs, and an order with padding.
     shapes = [(38, 96, 96, 16), (70, 1632, 1632, 256), (22, 203, 224, 48), (18, 570, 576, 576)]

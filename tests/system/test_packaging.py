@@ -41,4 +41,5 @@ def test_an_installed_copy_serves_a_request(way, source, programs, tiny, tmp_pat
 
     with Server("run", tiny, command=[programs / "cypris"], cwd=tmp_path, PYTHONPATH="") as server:
         assert server.chat("Hello", max_tokens=5, ignore_eos=True).usage.completion_tokens == 5
-    assert list(programs.parent.glob("lib/*/site-packages/cypris_kernels/tiles.json"))
+    for name in ("tiles.json", "cpu/matmul.c", "cpu/vectors.h"):
+        assert list(programs.parent.glob(f"lib/*/site-packages/cypris_kernels/{name}"))
