@@ -1,4 +1,4 @@
-"""Compiles kernels side by side, which shortens a first start severalfold."""
+"""Compiles kernels side by side, which shortens a first start."""
 
 import contextlib
 import gc

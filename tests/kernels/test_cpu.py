@@ -19,11 +19,10 @@ from cypris_kernels.linear import linear_reference
 from cypris_kernels.norm import add_rms_norm_reference
 from cypris_kernels.packed.layout import Unpacked
 from cypris_kernels.packed.reference import dequantize_reference, packed_linear_reference
-from cypris_kernels.paged import PagedKV, Tokens
-from cypris_kernels.rope import HeadNorm, rope_and_store_reference
 from tests.support.compare import assert_lines_close
 from tests.support.packed import FORMS, name_of, random_packed
 from tests.support.paged import paged_step
+from tests.support.rope import check_rope_and_store
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -149,16 +148,7 @@ def test_add_rms_norm(tokens, width, with_update, dtype):
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 1, 122)])
 @pytest.mark.parametrize("normed", [False, True])
 def test_rope_and_store(heads, kv_heads, head_size, normed, dtype):
-    tokens = Tokens(torch.tensor([1] * 20 + [0]).int(), torch.tensor([*range(5, 25), 40]).int())
-    table = torch.tensor([[0, 0, 4], [3, 1, 0]]).int()
-    qkv, angles = torch.randn(21, (heads + 2 * kv_heads) * head_size).to(dtype), torch.randn(48, head_size)
-    norm = HeadNorm(*torch.randn(2, head_size).to(dtype), 0.1) if normed else None
-    actual, expected = torch.zeros(2, 2, 5, kv_heads, 16, head_size, dtype=dtype)
-    assert_lines_close(
-        rope_and_store_cpu(qkv, angles, norm, tokens, PagedKV(*actual, table)),
-        rope_and_store_reference(qkv, angles, norm, tokens, PagedKV(*expected, table)),
-    )
-    assert_lines_close(actual, expected)
+    check_rope_and_store(rope_and_store_cpu, range(5, 25), heads, kv_heads, head_size, normed, dtype)
 
 
 @pytest.mark.parametrize(

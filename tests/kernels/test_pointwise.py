@@ -3,9 +3,9 @@ import torch
 
 from cypris_kernels.activation import silu_gate_reference, silu_gate_triton
 from cypris_kernels.norm import add_rms_norm_reference, add_rms_norm_triton
-from cypris_kernels.paged import PagedKV, Tokens
-from cypris_kernels.rope import HeadNorm, rope_and_store_reference, rope_and_store_triton
+from cypris_kernels.rope import rope_and_store_triton
 from tests.support.compare import assert_lines_close
+from tests.support.rope import check_rope_and_store
 
 
 @pytest.mark.parametrize("width", [576, 4096])
@@ -28,15 +28,6 @@ def test_silu_gate(width, half, any_card):
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 128), (9, 3, 64), (2, 1, 120)])
 @pytest.mark.parametrize("normed", [False, True])
 def test_rope_and_store(heads, kv_heads, head_size, normed, half, any_card):
-    tokens = Tokens(torch.tensor([1, 1, 1, 0]).int(), torch.tensor([15, 16, 17, 40]).int())
-    table = torch.tensor([[0, 0, 4], [3, 1, 0]]).int()
-    qkv, angles = torch.randn(4, (heads + 2 * kv_heads) * head_size).to(half), torch.randn(48, head_size)
-    norm = HeadNorm(*torch.randn(2, head_size).to(half), 0.1) if normed else None
-    actual, expected = torch.zeros(2, 2, 5, kv_heads, 16, head_size, dtype=half)
-    assert_lines_close(
-        rope_and_store_triton(qkv, angles, norm, tokens, PagedKV(*actual, table)),
-        rope_and_store_reference(qkv, angles, norm, tokens, PagedKV(*expected, table)),
-    )
-    assert_lines_close(actual, expected)
+    actual = check_rope_and_store(rope_and_store_triton, range(15, 18), heads, kv_heads, head_size, normed, half)
     written = actual.abs().sum((0, 2, 4)).nonzero().tolist()
     assert written == [[1, 0], [1, 1], [3, 15], [4, 8]]

@@ -14,10 +14,6 @@ LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 LEAST_PEAK = 1e-12  # A token of zeros must not be divided by zero.
 
 
-def reorder_reference(x: Tensor, order: Tensor) -> Tensor:
-    return x[:, order].masked_fill(order == UNUSED, 0)
-
-
 def reorder_triton(x: Tensor, order: Tensor) -> Tensor:
     out = x.new_empty(len(x), len(order))
     grid = (len(x), triton.cdiv(len(order), BLOCK))

@@ -82,7 +82,7 @@ NARROW_SHAPES = {
 
 
 def vector_key(outputs: int, columns: int, bits: int) -> str:
-    return f"{'8-bit' if bits == 8 else 'packed'} {outputs}x{columns}, 1 tokens"
+    return Product(1, outputs, columns, narrow=bits == 8).key
 
 
 def vector_tile(outputs: int, columns: int, bits: int) -> VectorTile:

@@ -20,6 +20,11 @@ class Repository:
     revision: str | None = None
     download_dir: str | None = None
 
+    @property
+    def may_be_on_hub(self) -> bool:
+        """Whether the name has the form of a model id. A folder of that name still comes first."""
+        return not self.name.startswith((".", "/", "~")) and self.name.count("/") < 2
+
     def fetch(self, patterns: list[str]) -> Path:
         """A folder that holds the matching files, if the model has any."""
         local = Path(self.name).expanduser()
@@ -27,7 +32,7 @@ class Repository:
             return local
         if local.exists():
             raise StartupError(f"{self.name} is a file, and is not read as GGUF: give the folder with config.json")
-        if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
+        if not self.may_be_on_hub:
             raise StartupError(f"the folder {os.path.abspath(local)} does not exist")
         return self._download(patterns)
 

@@ -31,7 +31,7 @@ def locate(repository: Repository, *, preferred: bool) -> list[Path]:
         repository = replace(repository, name=name)
     if os.path.isdir(folder := os.path.expanduser(repository.name)):
         files = _list_folder(Path(folder))
-    elif not repository.name.startswith((".", "/", "~")) and repository.name.count("/") < 2:
+    elif repository.may_be_on_hub:
         files = _list_hub(repository, wanted=preferred or tag is not None)
     elif tag is None and given.lower().endswith(".gguf"):
         raise StartupError(f"the file {os.path.abspath(given)} does not exist (on the hub, write OWNER/MODEL:FILE)")
