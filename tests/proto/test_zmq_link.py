@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import zmq
 
@@ -21,10 +23,15 @@ def dealer():
         yield socket
 
 
+def say_hello(dealer):
+    with contextlib.suppress(zmq.Again):  # A dealer that has been refused already has no queue, and would block.
+        dealer.send(b"hello", zmq.NOBLOCK)
+
+
 @pytest.mark.parametrize(("key", "heard"), [(KEY, True), (KEY + "!", False), (None, False)])
 def test_a_tcp_engine_hears_only_those_with_its_key(router, dealer, key, heard):
     connect_dealer(dealer, Endpoint(router.getsockopt_string(zmq.LAST_ENDPOINT), key))
-    dealer.send(b"hello")
+    say_hello(dealer)
     assert bool(router.poll(5000 if heard else 300)) == heard
 
 
@@ -32,7 +39,7 @@ def test_knowing_the_engines_public_key_is_not_enough(router, dealer):
     dealer.curve_serverkey, _ = _key_pair(KEY, "engine")
     dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
     dealer.connect(router.getsockopt_string(zmq.LAST_ENDPOINT))
-    dealer.send(b"hello")
+    say_hello(dealer)
     assert not router.poll(300)
 
 
