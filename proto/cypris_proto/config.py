@@ -4,9 +4,33 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from cypris_proto.byte_sizes import parse_size
+from cypris_proto.errors import StartupError
+
+MOST_GIBIBYTES = 2**20
+MOST_RANKS = 256
+
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Meta(min_length=1)]
+Gibibytes = Annotated[float, Meta(ge=0, le=MOST_GIBIBYTES)]
+RankCount = Annotated[int, Meta(ge=1, le=MOST_RANKS)]
 LogLevel = Literal["debug", "info", "warning", "error"]
+ToolCallParser = Literal[
+    "auto",
+    "none",
+    "hermes",
+    "qwen3_coder",
+    "qwen3_xml",
+    "llama3_json",
+    "llama4_json",
+    "mistral",
+    "deepseek_v3",
+    "deepseek_v31",
+    "openai",
+]
+ReasoningParser = Literal[
+    "auto", "none", "deepseek_r1", "deepseek_v3", "qwen3", "glm45", "olmo3", "mistral", "openai_gptoss"
+]
 Quantization = Literal[
     "none",
     "gptq",
@@ -18,6 +42,7 @@ Quantization = Literal[
     "fp8",
     "fbgemm_fp8",
     "bitsandbytes",
+    "mxfp4",
     "qqq",
     "squeezellm",
     "gguf",
@@ -27,6 +52,10 @@ Quantization = Literal[
 def option(description: str, *aliases: str, env: tuple[str, ...] = (), env_wins: bool = False) -> Meta:
     """Describe a field. `env` lists variables besides CYPRIS_<FIELD>; with `env_wins` they beat the flag."""
     return Meta(description=description, extra={"aliases": aliases, "env": env, "env_wins": env_wins})
+
+
+TokensAsIds = Annotated[bool, option("In logprobs, write each token as token_id:ID.")]
+ResponseRole = Annotated[Text, option("The role of chat replies.")]
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -41,10 +70,32 @@ class ModelConfig(Options, frozen=True, kw_only=True):
         tuple[Text, ...], option("Names that the API answers to. Default: the model as given.")
     ] = ()
     tokenizer: Annotated[Text | None, option("Take the tokenizer from this model id or folder.")] = None
-    chat_template: Annotated[Text | None, option("A Jinja file, or its text, to replace the model's template.")] = None
+    chat_template: Annotated[
+        Text | None, option("A Jinja file, its http(s) URL or its text, to replace the model's template.")
+    ] = None
+    tool_call_parser: Annotated[
+        ToolCallParser,
+        option("The format of tool calls. auto reads it off the chat template; none leaves them as text."),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        ReasoningParser, option("The format of thinking. auto reads it off the chat template; none leaves it as text.")
+    ] = "auto"
     revision: Annotated[Text | None, option("The branch, tag or commit to download.")] = None
-    download_dir: Annotated[Text | None, option("Where downloads go. Default: the Hugging Face cache.")] = None
-    trust_remote_code: Annotated[bool, option("Let a model without tokenizer.json run its own tokenizer code.")] = False
+    tokenizer_revision: Annotated[
+        Text | None, option("The tokenizer's. Default: --revision, unless --tokenizer names another model.")
+    ] = None
+    download_dir: Annotated[Text | None, option("Where downloads go. Default: the hub's usual cache.")] = None
+    ignore_patterns: Annotated[
+        tuple[Text, ...], option("Weight files to neither download nor read, such as '*.safetensors'.")
+    ] = ()
+    use_modelscope: Annotated[
+        bool,
+        option(
+            "Download from ModelScope, not from Hugging Face. It needs cypris[modelscope].",
+            env=("APHRODITE_USE_MODELSCOPE", "VLLM_USE_MODELSCOPE"),
+        ),
+    ] = False
+    trust_remote_code: Annotated[bool, option("Run the tokenizer code that comes with a model.")] = False
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
         option("The type of weights and activations. auto follows the checkpoint, but is 16 bits on a GPU."),
@@ -78,14 +129,36 @@ class EngineConfig(Options, frozen=True, kw_only=True):
 
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
-        option("Tokens of prompt plus output. Default: the model's length, or the most that fits."),
+        option(
+            "Tokens of prompt plus output; 32k is 32000 and 32K is 32768. Default, or auto: the model's length, or the "
+            "most that fits. More than the model was trained for applies YaRN."
+        ),
     ] = None
     gpu_memory_utilization: Annotated[
-        Annotated[float, Meta(gt=0, le=1)], option("The share of the card's memory to use.", "-gmu")
+        Annotated[float, Meta(gt=0, le=1)],
+        option("The share of the card's memory to use, as far as it is free. Ranks on one card divide it.", "-gmu"),
     ] = 0.9
+    kv_cache_memory: Annotated[
+        Text | None,
+        option(
+            "Each rank's KV cache, such as 8GiB or 512MiB (G and GB mean GiB), in place of all that "
+            "--gpu-memory-utilization leaves, or of --cpu-kvcache-space.",
+            "--kv-cache-memory-bytes",
+        ),
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"],
+        option("auto is the type of --dtype. The others hold twice the tokens; fp8 is fp8_e4m3."),
+    ] = "auto"
+    cpu_offload_gb: Annotated[
+        Gibibytes, option("GiB of each rank's weights that stay in host memory, and cross the bus in every step.")
+    ] = 0
+    swap_space: Annotated[
+        Gibibytes, option("GiB of host memory for each rank, where the prefix cache keeps the pages that it evicts.")
+    ] = 0
     cpu_kvcache_space: Annotated[
-        Annotated[float, Meta(gt=0, le=2**20)],
-        option("GiB of KV cache when the device is the CPU.", env=("APHRODITE_CPU_KVCACHE_SPACE",)),
+        Annotated[float, Meta(gt=0, le=MOST_GIBIBYTES)],
+        option("GiB of KV cache when the device is the CPU. Ranks divide it.", env=("APHRODITE_CPU_KVCACHE_SPACE",)),
     ] = 4
     block_size: Annotated[
         Literal[16, 32, 64, 128, 256] | None, option("Tokens in a KV page. Default: 64 on a GPU, 16 on a CPU.")
@@ -96,6 +169,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     max_num_batched_tokens: Annotated[
         Positive | None, option("Tokens in one step. Default: 2048 on a GPU, 512 on a CPU.")
     ] = None
+    enable_prefix_caching: Annotated[
+        bool, option("Let requests reuse the KV pages of earlier ones that began alike.", "--context-shift")
+    ] = True
     enforce_eager: Annotated[bool, option("Run without CUDA graphs.")] = False
     max_logprobs: Annotated[
         Annotated[int, Meta(ge=0, le=1024)], option("The most alternatives that a request may ask for per token.")
@@ -106,6 +182,56 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     ] = "cypris"
     disable_log_stats: Annotated[bool, option("Do not log throughput while requests run.")] = False
 
+    def __post_init__(self) -> None:
+        if self.kv_cache_memory:
+            parse_size(self.kv_cache_memory, "--kv-cache-memory")
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.single_user_mode else self.max_num_seqs
+
+    def step_tokens(self, device_kind: str) -> int:
+        return self.max_num_batched_tokens or (2048 if device_kind == "cuda" else 512)
+
+
+class ParallelConfig(Options, frozen=True, kw_only=True):
+    """Several GPUs"""
+
+    tensor_parallel_size: Annotated[RankCount, option("Ranks that split each layer.", "-tp")] = 1
+    pipeline_parallel_size: Annotated[RankCount, option("Stages, each of which holds some of the layers.", "-pp")] = 1
+    pipeline_layers: Annotated[
+        Annotated[str, Meta(pattern=r"^ *[1-9]\d{0,5}( *, *[1-9]\d{0,5})* *$")] | None,
+        option(
+            "Each stage's number of layers, such as 20,12. Default: an even split.",
+            env=("VLLM_PP_LAYER_PARTITION", "APHRODITE_PP_LAYER_PARTITION"),
+        ),
+    ] = None
+    distributed_executor_backend: Annotated[
+        Literal["mp", "ray"], option("mp starts the ranks on this machine, ray on a Ray cluster.")
+    ] = "mp"
+    rank_timeout: Annotated[
+        Annotated[float, Meta(gt=0, le=10**6)], option("Seconds that ranks wait for one another before they give up.")
+    ] = 300
+
+    def __post_init__(self) -> None:
+        if self.ranks > MOST_RANKS:
+            raise StartupError(f"the parallel sizes make {self.ranks} ranks, and {MOST_RANKS} is the most")
+        if self.pipeline_layers and (stages := self.pipeline_layers.count(",") + 1) != self.pipeline_parallel_size:
+            raise StartupError(
+                f"the layer split {self.pipeline_layers} (--pipeline-layers, or its variable) is for "
+                f"--pipeline-parallel-size {stages}, not {self.pipeline_parallel_size}"
+            )
+
+    @property
+    def ranks(self) -> int:
+        """They count through one stage, then the next."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def sampling_rank(self) -> int:
+        """The one whose tokens and scores count."""
+        return self.ranks - self.tensor_parallel_size
+
 
 class HttpConfig(Options, frozen=True, kw_only=True):
     """HTTP"""
@@ -115,14 +241,35 @@ class HttpConfig(Options, frozen=True, kw_only=True):
     frontends: Annotated[Annotated[int, Meta(ge=1, le=256)], option("Frontend processes that share the port.")] = 1
     api_keys: Annotated[
         tuple[Text, ...],
-        option("Require one of these keys.", "--api-key", env=("CYPRIS_API_KEY", "APHRODITE_API_KEY"), env_wins=True),
+        option(
+            "Require one of these keys.",
+            "--api-key",
+            env=("CYPRIS_API_KEY", "APHRODITE_API_KEY"),
+            env_wins=True,
+        ),
     ] = ()
+    admin_key: Annotated[
+        Text | None,
+        option("Counts as one more API key. No route needs it.", env=("APHRODITE_ADMIN_KEY",), env_wins=True),
+    ] = None
     allowed_origins: Annotated[tuple[Text, ...], option("Origins that browsers may call from.")] = ("*",)
+    allowed_methods: Annotated[tuple[Text, ...], option("Methods that they may use.")] = ("*",)
+    allowed_headers: Annotated[tuple[Text, ...], option("Headers that they may send.")] = ("*",)
+    allow_credentials: Annotated[bool, option("Let them send cookies and other credentials.")] = False
     ssl_keyfile: Annotated[Text | None, option("The TLS private key.")] = None
     ssl_certfile: Annotated[Text | None, option("The TLS certificate. With it the server speaks HTTPS.")] = None
-    root_path: Annotated[str, option("The path prefix that a proxy in front strips.")] = ""
-    response_role: Annotated[Text, option("The role of chat replies.")] = "assistant"
+    ssl_ca_certs: Annotated[Text | None, option("The authorities that clients' certificates must come from.")] = None
+    ssl_cert_reqs: Annotated[
+        Literal[0, 1, 2], option("A client's certificate is not asked for (0), optional (1) or required (2).")
+    ] = 0
+    root_path: Annotated[str, option("The path prefix of a proxy in front, which may strip it or not.")] = ""
+    response_role: ResponseRole = "assistant"
+    return_tokens_as_token_ids: TokensAsIds = False
     disable_log_requests: Annotated[bool, option("Do not log a line per finished request.")] = False
+
+    def __post_init__(self) -> None:
+        if self.ssl_cert_reqs and not (self.ssl_certfile and self.ssl_ca_certs):
+            raise StartupError("--ssl-cert-reqs needs --ssl-certfile and --ssl-ca-certs")
 
 
 class LinkConfig(Options, frozen=True, kw_only=True):
@@ -136,6 +283,57 @@ class LinkConfig(Options, frozen=True, kw_only=True):
         Annotated[str, Meta(min_length=16)] | None,
         option("A shared secret of 16 or more characters. It authenticates and encrypts tcp://, which needs it."),
     ] = None
+
+
+class PlanConfig(Options, frozen=True, kw_only=True):
+    """Only for cypris plan"""
+
+    gpu_memory: Annotated[
+        Text | None,
+        option(
+            "Plan for a card of this size for each rank, such as 24GiB, or 24GiB,16GiB rank by rank. "
+            "Default: this machine's cards, or else its CPU."
+        ),
+    ] = None
+    json: Annotated[bool, option("Print one JSON object, with sizes in bytes.")] = False
+
+
+class BatchConfig(Options, frozen=True, kw_only=True):
+    """Only for cypris run-batch"""
+
+    input_file: Annotated[Text, option("Requests in OpenAI's batch format, or - for standard input.", "-i")]
+    output_file: Annotated[Text, option("The results, or - for standard output. A file is resumed.", "-o")]
+    overwrite: Annotated[bool, option("Replace what the output file holds, rather than resume.")] = False
+    retry_failed: Annotated[bool, option("When resuming, run the lines whose results are errors again.")] = False
+    response_role: ResponseRole = "assistant"
+    return_tokens_as_token_ids: TokensAsIds = False
+
+
+class ClientConfig(Options, frozen=True, kw_only=True):
+    """Only for cypris chat and cypris complete"""
+
+    url: Annotated[Text, option("The server, with or without /v1.")] = "http://127.0.0.1:2242"
+    model_name: Annotated[Text | None, option("The model to ask. Default: the first that the server lists.")] = None
+    api_key: Annotated[
+        str | None, option("The server's key.", env=("APHRODITE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY"))
+    ] = None
+    quick: Annotated[str | None, option("Answer this text, and exit. - is all of standard input.", "-q")] = None
+    max_tokens: Annotated[
+        Positive | None, option("The longest reply. Default: 256 for complete, and the rest of the context for chat.")
+    ] = None
+    temperature: Annotated[Annotated[float, Meta(ge=0)] | None, option("Default: the server's.")] = None
+
+
+class ChatConfig(Options, frozen=True, kw_only=True):
+    """Only for cypris chat"""
+
+    system_prompt: Annotated[str | None, option("The system message that opens the conversation.")] = None
+
+
+class FileConfig(Options, frozen=True, kw_only=True):
+    """Configuration file"""
+
+    config: Annotated[Text | None, option("A YAML file of options, flat or in sections.")] = None
 
 
 class LogConfig(Options, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 
 class TokenizerFiles(Struct, frozen=True):
@@ -10,6 +11,9 @@ class TokenizerFiles(Struct, frozen=True):
     special_tokens: dict[str, str]  # The names that templates use, such as bos_token.
     bos_id: int | None  # The token that opens a prompt, if the model uses one.
     chat_template: str | None
+    tool_template: str | None = None  # The one named tool_use, where a checkpoint has several.
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
 
 
 class TextInterface(Struct, frozen=True):
@@ -22,28 +26,60 @@ class TextInterface(Struct, frozen=True):
 
 
 class LayerGroup(Struct, frozen=True):
-    """Attention layers that share a page table. A page takes the same bytes in every group."""
+    """Layers that share a page table. A page takes the same bytes in every group."""
 
-    window: int | None  # A token attends to this many positions, itself included; None is all of them.
+    window: int | None = None  # A token attends to this many positions, itself included; None is all of them.
+    recurrent: bool = False  # Its pages hold a state of a fixed size, in place of KV. Only the last group may be.
 
 
 class Device(Struct, frozen=True):
+    """As a rank finds it, once its peers are connected."""
+
     kind: Literal["cuda", "cpu"]
     name: str
+    identity: str  # Ranks with the same one share the device.
     total_bytes: int
     free_bytes: int
 
 
-class MemoryNeeds(Struct, frozen=True):
-    """One rank's bytes, as coefficients of the sizes that the core chooses."""
+class Buffer(Struct, frozen=True, omit_defaults=True):
+    """Bytes, as coefficients of the sizes that the core chooses."""
 
-    weights: int
-    fixed: int
-    per_step_token: int
-    per_row: int
-    per_position: int
-    per_row_position: int
+    fixed: int = 0
+    per_step_token: int = 0
+    per_row: int = 0
+    per_sampling_row: int = 0  # No more rows sample in a step than it has tokens.
+    per_position: int = 0
+    per_row_position: int = 0
+
+    def __add__(self, other: "Buffer") -> "Buffer":
+        return Buffer(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    def size(self, step_tokens: int, rows: int, length: int) -> int:
+        by_step = self.per_step_token * step_tokens + self.per_sampling_row * min(rows, step_tokens)
+        return (
+            self.fixed + by_step + self.per_position * length + (self.per_row + self.per_row_position * length) * rows
+        )
+
+
+class MemoryNeeds(Struct, frozen=True):
+    """One rank's bytes."""
+
+    weights: int  # On the device.
+    context: int  # The process's own, which `Device.free_bytes` already lacks.
+    buffers: dict[str, Buffer]  # By the names that the plan shows.
     per_cached_token: int  # In one layer group.
+    offloaded: int = 0  # Weights in host memory.
+    offloadable: int = 0  # The most that could be there.
+    staging: int = 0  # The most that offloading takes on the device, for weights in transit. Part of `weights` then.
+    state: int = 0  # One request's, in all recurrent layers.
+
+
+class RankDescription(Struct, frozen=True):
+    share: str  # Of the model, in words: "layers 0-15, 16 of 32 heads".
+    device: Device
+    host: Device  # Its machine's memory.
+    memory: MemoryNeeds
 
 
 class ModelDescription(Struct, frozen=True):
@@ -52,9 +88,21 @@ class ModelDescription(Struct, frozen=True):
     default_length: int
     longest_length: int  # What the position encoding reaches.
     layer_groups: list[LayerGroup]
-    text: TextInterface
-    device: Device
-    memory: MemoryNeeds
+    ranks: list[RankDescription]  # A worker sends its own, and the core joins them.
+    heads: int
+    kv_heads: int
+    parameters: int = 0  # Of the whole model, with a tied table counted once.
+
+    def state_pages(self, page_size: int) -> int:
+        """What a request's recurrent state takes. Ranks number their pages alike, so the neediest decides."""
+        return max(-(-rank.memory.state // (page_size * rank.memory.per_cached_token)) for rank in self.ranks)
+
+
+class Forecast(Struct, frozen=True):
+    """The description that a start would give, from a process that loads nothing."""
+
+    model: ModelDescription
+    assumed_weights: bool  # Their sizes come from the config, and not from their files' headers.
 
 
 class Sizes(Struct, frozen=True):
@@ -65,3 +113,6 @@ class Sizes(Struct, frozen=True):
     step_tokens: int
     page_size: int
     pages: int  # Numbered from 1: page 0 takes the writes of padding tokens.
+    host_pages: int = 0  # Slots of the swap space, numbered from 1.
+    stages: int = 1
+    state_pages: int = 0  # Of each running request, in the recurrent layer group.

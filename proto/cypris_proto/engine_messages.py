@@ -1,15 +1,20 @@
 """Messages between frontends and the engine core."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from cypris_proto.description import TextInterface
 from cypris_proto.sampling import Sampling, TokenScore
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 3
 
 FinishReason = Literal["stop", "length", "error"]
+EndReason = Literal[FinishReason, "abort"]
+
+MOST_NOTE_BYTES = 2**16
+Key = Annotated[bytes, Meta(max_length=32)]  # A digest of a client's API key and of its name for something.
+StoredPart = Literal["answer", "labelled answer", "history"]  # The history is every question and answer so far, joined.
 
 
 class TokenRequest(Struct, omit_defaults=True):
@@ -23,6 +28,8 @@ class TokenRequest(Struct, omit_defaults=True):
     stop_tokens: list[int] = []
     cache_salt: str = ""  # Only requests with equal salts share pages.
     whole_spans: list[tuple[int, int]] = []  # Sorted [start, end) ranges that no chunk or cache hit splits.
+    part: Literal["first", "later"] | None = None  # Of a series, such as a beam search, which `Ended` closes.
+    series: int = 0  # Which one. Unique within its frontend's connection.
 
 
 class Output(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -35,6 +42,8 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     scores: list[TokenScore] | None = None
     prompt_scores: list[TokenScore] | None = None  # The next ones, in order, from the second prompt token on.
     error: str | None = None
+    mirostat_mus: list[float] | None = None  # After each token.
+    refused: bool = False  # The error is the request's own fault.
 
 
 class Hello(Struct, tag=True):
@@ -54,8 +63,54 @@ class Abort(Struct, tag=True):
     reason: Literal["abort", "stop"]  # "stop" is a success: the frontend found a stop string.
 
 
+class Ended(Struct, tag=True):
+    """What the metrics note of a request's end. A frontend sends it for a series of requests that counts as one."""
+
+    reason: EndReason
+    prompt_len: int
+    output_len: int
+    seconds: float
+    decode_seconds: float
+
+
 class MetricsQuery(Struct, tag=True):
     pass
+
+
+class KeyNote(Struct, tag=True):
+    """How far a named generation has come. It replaces the last note with its id."""
+
+    key: Key
+    id: int  # Unique within its frontend's connection.
+    text: Annotated[bytes, Meta(max_length=MOST_NOTE_BYTES)]
+    finished: bool
+
+
+class KeyQuery(Struct, tag=True):
+    key: Key
+
+
+class KeyAbort(Struct, tag=True):
+    key: Key
+
+
+class StorePut(Struct, tag=True):
+    """Keeps one turn of a conversation."""
+
+    key: Key
+    after: Key  # The turn before it, if it is not empty.
+    label: bytes
+    question: bytes
+    answer: bytes
+
+
+class StoreQuery(Struct, tag=True):
+    key: Key
+    part: StoredPart
+
+
+class StoreDelete(Struct, tag=True):
+    key: Key
 
 
 class Welcome(Struct, tag=True):
@@ -73,10 +128,16 @@ class Outputs(Struct, tag=True):
     outputs: list[Output]
 
 
-class MetricsReply(Struct, tag=True):
-    """Replies come in the order of their queries."""
+class Reply(Struct, tag=True):
+    """Answers a `Query`, in their order. It is empty if what that names is not there."""
 
-    exposition: bytes
+    content: bytes
+
+
+class Interrupt(Struct, tag=True):
+    """Some frontend was asked to abort the generation whose notes have this id."""
+
+    id: int
 
 
 class Goodbye(Struct, tag=True):
@@ -85,5 +146,6 @@ class Goodbye(Struct, tag=True):
     reason: str
 
 
-ToEngine = Hello | Submit | Abort | MetricsQuery
-ToFrontend = Welcome | Outputs | MetricsReply | Goodbye
+Query = MetricsQuery | KeyQuery | StorePut | StoreQuery | StoreDelete
+ToEngine = Hello | Submit | Abort | Ended | KeyNote | KeyAbort | Query
+ToFrontend = Welcome | Outputs | Reply | Interrupt | Goodbye

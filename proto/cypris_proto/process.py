@@ -5,6 +5,7 @@ process dies, however it dies, so each side learns of the other's death by readi
 """
 
 import contextlib
+import ctypes
 import logging
 import os
 import signal
@@ -25,21 +26,35 @@ from cypris_proto.launch import Launch
 LaunchT = TypeVar("LaunchT", bound=Launch)
 
 STOP_SECONDS = 5.0
+_PR_SET_PDEATHSIG = 1
 log = logging.getLogger(__name__)
+
+
+class _LastWords(msgspec.Struct):
+    cause: str
 
 
 class Child:
     """The parent's handle. It is readable when the child reports ready, and again when it dies."""
 
-    def __init__(self, name: str, module: str, launch: Launch, fds: Iterable[int] = ()) -> None:
+    def __init__(
+        self, name: str, module: str, launch: Launch, fds: Iterable[int] = (), output: int | None = None
+    ) -> None:
         self.name = name
+        self.last_words: str | None = None  # Why it failed, if it could say. `read_report` finds them.
         self._lifeline, theirs = socket.socketpair()
         with theirs:
             # -P keeps the working directory off sys.path. In a session of its own, the child does not
             # get the terminal's Ctrl-C: the parent stops its children in order.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module], stdin=theirs.fileno(), pass_fds=tuple(fds), start_new_session=True
+                [sys.executable, "-P", "-m", module],
+                stdin=theirs.fileno(),
+                stdout=output,
+                stderr=output,
+                pass_fds=tuple(fds),
+                start_new_session=True,
             )
+        self.pid = self._process.pid
         self._lifeline.sendall(msgspec.json.encode(launch) + b"\n")
 
     def fileno(self) -> int:
@@ -49,16 +64,24 @@ class Child:
         """What the child gave to `Parent.report_ready`, or None if it has died."""
         with contextlib.suppress(ConnectionError), self._lifeline.makefile("rb", buffering=0) as lines:
             if line := lines.readline():
-                return msgspec.json.decode(line, type=str)
+                if isinstance(message := msgspec.json.decode(line, type=str | _LastWords), str):
+                    return message
+                self.last_words = message.cause
         return None
 
+    def ask(self) -> None:
+        """Make the child call its `Parent.on_question`, whatever its main thread is doing."""
+        with contextlib.suppress(ConnectionError):
+            self._lifeline.send(b"?")
+
     def wait(self, timeout: float | None = None) -> int:
-        """Reap the child, killing it if it outlasts the timeout. Returns its exit status."""
-        try:
-            self._process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-        self._lifeline.close()
+        """Reap the child, and return its exit status. What outlasts the timeout, or the child itself, is killed."""
+        if self._lifeline.fileno() != -1:  # Only once: later, its id may be another's.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(timeout)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._lifeline.close()
         return self._process.wait()
 
     def obituary(self) -> str:
@@ -68,8 +91,13 @@ class Child:
             return f"the {self.name} was killed by {signal.Signals(-status).name}{hint}"
         return f"the {self.name} exited with status {status}"
 
+    def disown(self) -> None:
+        """For a fork of the parent, whose copy of the lifeline would keep the child alive."""
+        self._lifeline.close()
+
     def terminate(self) -> None:
         self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)  # A stopped process would not act on it.
 
 
 def stop_children(children: list[Child], seconds: float = STOP_SECONDS) -> None:
@@ -88,21 +116,41 @@ class Parent:
         # Programs that this process runs, such as compilers, must not inherit the lifeline.
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
+        self.on_question: Callable[[], None] = lambda: None
+        self.last_words: str | None = None  # The parent gets them when this process ends.
+        _signal_at_parents_death(signal.SIGCONT)  # A stopped process would not see the lifeline end.
+
+    def die_together(self) -> None:
+        """For a child with nothing to clean up: the kernel kills it, even while it is stuck in a library."""
+        _signal_at_parents_death(signal.SIGKILL)
 
     def read_launch(self, kind: type[LaunchT]) -> LaunchT:
         with self._lifeline.makefile("rb") as lines:
             return msgspec.json.decode(lines.readline() or sys.exit(1), type=kind)
 
     def report_ready(self, report: str) -> None:
+        self._send(report)
+
+    def take_leave(self) -> None:
+        if self.last_words:
+            self._send(_LastWords(self.last_words.encode(errors="replace").decode()))
+
+    def _send(self, message: str | _LastWords) -> None:
         with contextlib.suppress(ConnectionError):
-            self._lifeline.sendall(msgspec.json.encode(report) + b"\n")
+            self._lifeline.sendall(msgspec.json.encode(message) + b"\n")
 
     def follow_to_the_grave(self) -> None:
         with contextlib.suppress(ConnectionError):
-            self._lifeline.recv(1)
+            while self._lifeline.recv(1):
+                self.on_question()
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(STOP_SECONDS)
         os._exit(1)
+
+
+def _signal_at_parents_death(number: int) -> None:
+    """Strictly, at the end of the thread that started this process."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
 
 def configure_logging(name: str, level: LogLevel) -> None:
@@ -116,11 +164,17 @@ def run_child(name: str, kind: type[LaunchT], main: Callable[[LaunchT, Parent], 
     """The entry point of every child. SIGTERM is its order to stop, and comes by itself if the parent dies."""
     parent = Parent()
     launch = parent.read_launch(kind)
-    configure_logging(name, launch.logging_level)
+    configure_logging(launch.log_name(name), launch.logging_level)
     threading.Thread(target=parent.follow_to_the_grave, daemon=True).start()
     try:
         main(launch, parent)
     except StartupError as error:
         log.error("%s", error)
+        parent.last_words = str(error)
         sys.exit(1)
+    except Exception as error:
+        parent.last_words = f"the {name} failed: {type(error).__name__}: {error}"
+        raise
+    finally:
+        parent.take_leave()
     sys.exit(0)

@@ -1,12 +1,16 @@
 """Messages between the engine core and its workers.
 
-A worker sends `Described`, receives `Allocate`, sends `Ready`, and then answers each `Step` in order.
+A worker answers its launch with `Opened`, `Connect` with `Described`, `Allocate` with `Loaded`, `WarmUp` with
+`Ready`, and then each `Step` with a `StepResult`, in order. It answers `Prepare` with `Noted`, at once.
 """
 
 from msgspec import Struct
 
-from cypris_proto.description import ModelDescription, Sizes
-from cypris_proto.sampling import Sampling, TokenScore
+from cypris_proto.config import ParallelConfig
+from cypris_proto.description import ModelDescription, Sizes, TextInterface
+from cypris_proto.sampling import Grammar, Sampling, TokenScore
+
+MATCHERS_LOST = "the process that follows grammars has ended; send the request again"  # No fault of the grammar's.
 
 
 class NewRow(Struct):
@@ -20,13 +24,16 @@ class NewRow(Struct):
 
 
 class Step(Struct, tag=True):
-    """Differences to the rows, then a token count for each row that runs. The last three lists are parallel."""
+    """Differences to the rows, then a token count for each row that runs. Rows, counts and samples are parallel."""
 
     new_rows: list[NewRow] = []
     new_pages: list[tuple[int, int, int, int]] = []  # layer group, row, index in its table, page
     rows: list[int] = []
     counts: list[int] = []
     samples: list[bool] = []  # Whether the count reaches the row's last token, so that the next is sampled.
+    # Before the step runs, a page is copied to one slot of the swap space, and then filled from another. Either
+    # slot may be 0, for none. Entries apply in no order: none has the page of another, or a slot that another writes.
+    swaps: list[tuple[int, int, int]] = []  # page, slot to write, slot to read
 
 
 class PromptScores(Struct):
@@ -40,14 +47,59 @@ class StepResult(Struct, tag=True):
     tokens: list[list[int]]
     scores: dict[int, list[TokenScore]] = {}
     prompt_scores: dict[int, PromptScores] = {}
+    mirostat_mus: dict[int, list[float]] = {}  # After each token.
+    faults: dict[int, str] = {}  # Why a row with a grammar has INVALID_TOKEN.
+
+
+class Prepare(Struct, tag=True):
+    """The sampling rank compiles these beside its steps, and keeps each until it is told to forget it."""
+
+    grammars: list[Grammar]
+    forgotten: list[str]
+    text: TextInterface | None  # The first time.
+
+
+class Noted(Struct, tag=True):
+    pass
+
+
+class Prepared(Struct, tag=True):
+    """For each grammar, whenever it is done. It answers no order."""
+
+    name: str
+    fault: str | None
+
+
+Address = str | tuple[str, int]  # A file's path, or a host and a port.
+
+
+class Opened(Struct, tag=True):
+    """The checkpoint is at hand, and this rank's share of it exists."""
+
+    card: str | None  # Its identity; None is the CPU.
+    rendezvous: Address | None  # From the first of several ranks.
+
+
+class Connect(Struct, tag=True):
+    rendezvous: Address | None
+    nccl: bool
+
+
+class Described(Struct, tag=True):
+    description: ModelDescription
+    text: TextInterface | None  # From the first rank.
 
 
 class Allocate(Struct, tag=True):
     sizes: Sizes
 
 
-class Described(Struct, tag=True):
-    description: ModelDescription
+class Loaded(Struct, tag=True):
+    pass
+
+
+class WarmUp(Struct, tag=True):
+    pass
 
 
 class Ready(Struct, tag=True):
@@ -58,7 +110,35 @@ class Failed(Struct, tag=True):
     """A worker's last message."""
 
     reason: str
+    bystander: bool = False  # An exchange failed, so another rank probably has the real reason.
 
 
-ToWorker = Allocate | Step
-FromWorker = Described | Ready | StepResult | Failed
+class Inspect(Struct, tag=True):
+    """Asks a node for each rank's `Vitals`, and perhaps each worker for its `Whereabouts`."""
+
+    ask_workers: bool
+
+
+class Vitals(Struct, tag=True):
+    work: int  # Changes while the process reads, writes or takes memory.
+    stopped: bool
+
+
+class Whereabouts(Struct, tag=True):
+    place: str
+    waiting: bool  # For an order, a peer or its card.
+
+
+ToWorker = Connect | Allocate | WarmUp | Step | Prepare
+Answer = Opened | Described | Loaded | Ready | StepResult | Noted
+FromWorker = Answer | Prepared | Failed | Whereabouts
+
+
+class Report(Struct, tag=True):
+    rank: int
+    message: FromWorker | Vitals
+
+
+def most_unanswered(parallel: ParallelConfig) -> int:
+    """Orders that a rank may be behind. Its queue has a slot for each, and a socket's buffer holds their notices."""
+    return min(parallel.pipeline_parallel_size + 7, 128)
