@@ -10,6 +10,7 @@ from cypris_kernels.card import await_inputs
 
 # A row's `seen` entry for a token is IN_PROMPT if the prompt has it, plus IN_OUTPUT for each time it was sampled.
 IN_PROMPT, IN_OUTPUT = 1, 2
+PER_REPEAT = tl.constexpr(IN_OUTPUT)
 BLOCK = 8192
 
 
@@ -31,7 +32,7 @@ def penalize_and_scale_reference(scores: Tensor, rows: Tensor, settings: Tensor,
 def penalize_and_scale_triton(scores: Tensor, rows: Tensor, settings: Tensor, seen: Tensor) -> None:
     samples, vocab = scores.shape
     _penalize_and_scale[(samples, triton.cdiv(vocab, BLOCK))](
-        scores, rows, settings, seen, vocab, BLOCK, IN_OUTPUT, num_warps=8, **card.early_launch()
+        scores, rows, settings, seen, vocab, BLOCK, num_warps=8, **card.early_launch()
     )
 
 
@@ -43,7 +44,6 @@ def _penalize_and_scale(
     seen: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    IN_OUTPUT: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     row = tl.load(rows + tl.program_id(0)).to(tl.int64)
@@ -51,10 +51,25 @@ def _penalize_and_scale(
     frequency, divisor = tl.load(settings + 4 * row + 2), tl.load(settings + 4 * row + 3)
     await_inputs(EARLY)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    targets, inside = scores + tl.program_id(0).to(tl.int64) * VOCAB + tokens, tokens < VOCAB
+    line = scores + tl.program_id(0).to(tl.int64) * VOCAB
+    penalize_block(line, seen + row * VOCAB, tokens, repetition, presence, frequency, divisor, VOCAB)
+
+
+@triton.jit
+def penalize_block(
+    line: tl.tensor,
+    seen: tl.tensor,
+    tokens: tl.tensor,
+    repetition: tl.tensor,
+    presence: tl.tensor,
+    frequency: tl.tensor,
+    divisor: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> None:
+    targets, inside = line + tokens, tokens < VOCAB
     if (repetition != 1) | (presence != 0) | (frequency != 0):
-        x, marks = tl.load(targets, inside), tl.load(seen + row * VOCAB + tokens, inside)
-        repeats = marks // IN_OUTPUT
+        x, marks = tl.load(targets, inside), tl.load(seen + tokens, inside)
+        repeats = marks // PER_REPEAT
         x = tl.where(marks > 0, tl.where(x > 0, x / repetition, x * repetition), x)
         tl.store(targets, (x - tl.where(repeats > 0, presence, 0.0) - frequency * repeats) / divisor, inside)
     elif divisor != 1:

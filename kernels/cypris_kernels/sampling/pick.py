@@ -44,6 +44,10 @@ def pick_reference(out: Tensor, scores: Tensor, rows: Tensor, seeds: Tensor, his
 
 
 def _noise_reference(seed: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
+    return -(-(-uniform_reference(seed, position, tokens)).log1p()).log()
+
+
+def uniform_reference(seed: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
     def mix(x: Tensor) -> Tensor:
         for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
             x = ((x ^ (x >> shift)) * factor) & 0xFFFFFFFF
@@ -51,8 +55,7 @@ def _noise_reference(seed: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
 
     low = mix(mix(seed & 0xFFFFFFFF) ^ position)
     high = mix(mix((seed >> 32) ^ low) ^ position)
-    uniform = ((mix(mix(tokens ^ low) ^ high).float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
-    return -(-(-uniform).log1p()).log()
+    return ((mix(mix(tokens ^ low) ^ high).float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
 
 
 def pick_triton(out: Tensor, scores: Tensor, rows: Tensor, seeds: Tensor, history: History) -> None:
@@ -89,13 +92,18 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _noise(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def uniform(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     low = _mix(_mix(seed.to(tl.uint32)) ^ position)
     high = _mix(_mix((seed >> 32).to(tl.uint32) ^ low) ^ position)
-    uniform = tl.minimum((_mix(_mix(tokens ^ low) ^ high).to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return tl.minimum((_mix(_mix(tokens ^ low) ^ high).to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
+@triton.jit
+def _noise(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    drawn = uniform(seed, position, tokens)
     # Small draws make the large noise that lets a rare token win, so they must keep their precision.
-    series = uniform * (1 + uniform * (0.5 + uniform / 3))
-    return -tl.log(tl.where(uniform < 0.01, series, -tl.log(1 - uniform)))
+    series = drawn * (1 + drawn * (0.5 + drawn / 3))
+    return -tl.log(tl.where(drawn < 0.01, series, -tl.log(1 - drawn)))
 
 
 @triton.jit

@@ -65,10 +65,22 @@ def _truncate(
     await_inputs(EARLY)
     if (top_k == 0) & (top_p >= 1) & (min_p == 0):
         return
-    line = scores + tl.program_id(0).to(tl.int64) * VOCAB
-    candidates = scratch + tl.program_id(0).to(tl.int64) * VOCAB
-    lanes = tl.arange(0, BLOCK)
+    start = tl.program_id(0).to(tl.int64) * VOCAB
+    truncate_line(scores + start, scratch + start, top_k, top_p, min_p, VOCAB, BLOCK, SEARCH_BLOCK)
 
+
+@triton.jit
+def truncate_line(
+    line: tl.tensor,
+    candidates: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    min_p: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SEARCH_BLOCK: tl.constexpr,
+) -> None:
+    lanes = tl.arange(0, BLOCK)
     lane_peaks = tl.full([BLOCK], float("-inf"), tl.float32)
     for first in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=4):
         lane_peaks = tl.maximum(lane_peaks, tl.load(line + first + lanes, first + lanes < VOCAB, float("-inf")))
@@ -79,19 +91,19 @@ def _truncate(
         # At least k scores reach the k-th largest of the lanes' maxima.
         tl.store(candidates + lanes, lane_peaks, lanes < VOCAB)
         tl.debug_barrier()
-        bound = _bisect(candidates, min(BLOCK, VOCAB), peak, top_k, False, BLOCK)
-        count = _gather(candidates, line, bound, VOCAB, BLOCK)
-        kth = _bisect(candidates, count, peak, top_k, False, SEARCH_BLOCK)
+        bound = bisect(candidates, min(BLOCK, VOCAB), peak, top_k, False, BLOCK)
+        count = gather(candidates, line, bound, VOCAB, BLOCK)
+        kth = bisect(candidates, count, peak, top_k, False, SEARCH_BLOCK)
         cutoff = tl.maximum(cutoff, kth)
         if top_p < 1:
             mass = _weigh(candidates, count, peak, kth, True, SEARCH_BLOCK)
-            cutoff = tl.maximum(cutoff, _bisect(candidates, count, peak, top_p * mass, True, SEARCH_BLOCK))
+            cutoff = tl.maximum(cutoff, bisect(candidates, count, peak, top_p * mass, True, SEARCH_BLOCK))
     elif top_p < 1:
         # All scores below this bound together hold less than the mass that top-p drops.
         mass = _weigh(line, VOCAB, peak, float("-inf"), True, BLOCK)
         bound = tl.minimum(peak + tl.log((1 - top_p) * mass / VOCAB) - 0.01, peak)
-        count = _gather(candidates, line, tl.maximum(bound, cutoff), VOCAB, BLOCK)
-        cutoff = tl.maximum(cutoff, _bisect(candidates, count, peak, top_p * mass, True, BLOCK))
+        count = gather(candidates, line, tl.maximum(bound, cutoff), VOCAB, BLOCK)
+        cutoff = tl.maximum(cutoff, bisect(candidates, count, peak, top_p * mass, True, BLOCK))
 
     cutoff = tl.minimum(cutoff, peak)
     for first in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=4):
@@ -100,7 +112,7 @@ def _truncate(
 
 
 @triton.jit
-def _gather(out: tl.tensor, line: tl.tensor, bound: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def gather(out: tl.tensor, line: tl.tensor, bound: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """Pack the scores from `bound` up into `out`, and count them."""
     count = 0
     for first in tl.range(0, VOCAB, BLOCK, num_stages=3):
@@ -115,20 +127,36 @@ def _gather(out: tl.tensor, line: tl.tensor, bound: tl.tensor, VOCAB: tl.constex
 
 @triton.jit
 def _weigh(
-    values: tl.tensor, count: tl.tensor, peak: tl.tensor, pivot: tl.tensor, BY_MASS: tl.constexpr, BLOCK: tl.constexpr
+    values: tl.tensor,
+    count: tl.tensor,
+    peak: tl.tensor,
+    pivot: tl.tensor,
+    BY_MASS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    centre: tl.tensor = None,
 ) -> tl.tensor:
-    """The number of values from `pivot` up, or their softmax mass relative to the peak's."""
+    """The number of values from `pivot` up, or their softmax mass relative to the peak's.
+
+    With a centre, the pivot is compared with minus each value's distance from that.
+    """
     total = tl.zeros([BLOCK], tl.float32)
     for first in range(0, count, BLOCK):
         index = first + tl.arange(0, BLOCK)
         x = tl.load(values + index, index < count, float("nan"))
-        total += tl.where(x >= pivot, tl.exp(x - peak) if BY_MASS else 1.0, 0.0)
+        key = x if centre is None else -tl.abs(x - centre)
+        total += tl.where(key >= pivot, tl.exp(x - peak) if BY_MASS else 1.0, 0.0)
     return tl.sum(total)
 
 
 @triton.jit
-def _bisect(
-    values: tl.tensor, count: tl.tensor, peak: tl.tensor, target: tl.tensor, BY_MASS: tl.constexpr, BLOCK: tl.constexpr
+def bisect(
+    values: tl.tensor,
+    count: tl.tensor,
+    peak: tl.tensor,
+    target: tl.tensor,
+    BY_MASS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    centre: tl.tensor = None,
 ) -> tl.tensor:
     """The largest pivot whose weight reaches `target`, or -inf. It is built bit by bit, from the sign down."""
     key = tl.full([], -(2**31), tl.int32)
@@ -137,6 +165,6 @@ def _bisect(
         trial, bit = key ^ bit.to(tl.int32, bitcast=True), bit >> 1
         # Floats order like their bits as signed integers, once the negative ones' other bits are inverted.
         pivot = tl.where(trial < 0, trial ^ 0x7FFFFFFF, trial).to(tl.float32, bitcast=True)
-        if _weigh(values, count, peak, pivot, BY_MASS, BLOCK) >= target:
+        if _weigh(values, count, peak, pivot, BY_MASS, BLOCK, centre) >= target:
             key, best = trial, pivot
     return best
