@@ -1,42 +1,90 @@
-"""The gated activation between an MLP's two matrix products."""
+"""The activation between an MLP's two matrix products."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from cypris_kernels import card
 from cypris_kernels.card import await_inputs
 
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+
+# By their names in config.json.
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "relu2": "relu2",
+}
 BLOCK = 1024
 
-
-def silu_gate(gate_up: Tensor) -> Tensor:
-    """silu(gate) * up, for [tokens, 2 * width] that holds the gate and then the up projection."""
-    return (silu_gate_triton if gate_up.is_cuda else silu_gate_reference)(gate_up)
-
-
-def silu_gate_reference(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return torch.nn.functional.silu(gate) * up
+_FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": torch.relu,
+    "relu2": lambda x: x.relu().square_(),
+}
 
 
-def silu_gate_triton(gate_up: Tensor) -> Tensor:
-    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out = gate_up.new_empty(tokens, width)
-    _silu_gate[(tokens * triton.cdiv(width, BLOCK),)](out, gate_up, width, BLOCK, **card.early_launch())
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    """If `gated`, x is [tokens, 2 * width], and the activation of its first half multiplies the second."""
+    return (activate_triton if x.is_cuda else activate_reference)(x, activation, gated)
+
+
+def activate_reference(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if not gated:
+        return _FUNCTIONS[activation](x)
+    gate, up = x.chunk(2, dim=-1)
+    return _FUNCTIONS[activation](gate) * up
+
+
+def activate_triton(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    tokens, width = x.shape[0], x.shape[1] >> gated
+    out = x.new_empty(tokens, width)
+    _activate[(tokens * triton.cdiv(width, BLOCK),)](out, x, width, activation, gated, BLOCK, **card.early_launch())
     return out
 
 
+silu_gate = partial(activate, activation="silu", gated=True)
+silu_gate_reference = partial(activate_reference, activation="silu", gated=True)
+silu_gate_triton = partial(activate_triton, activation="silu", gated=True)
+
+
 @triton.jit
-def _silu_gate(
-    out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+def _activate(
+    out: tl.tensor,
+    x: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    line = x + token * (2 if GATED else 1) * WIDTH
+    value = tl.load(line + columns, inside).to(tl.float32)
+    up = tl.load(line + WIDTH + columns, inside).to(tl.float32) if GATED else 1.0
+    if ACTIVATION == "silu":
+        value *= tl.sigmoid(value)
+    elif ACTIVATION == "gelu":
+        value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y).
+        value *= tl.sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
+    else:
+        value = tl.where(value < 0, 0.0, value * value if ACTIVATION == "relu2" else value)
+    tl.store(out + token * WIDTH + columns, value * up, inside)

@@ -20,6 +20,10 @@ class Card:
         return self.architecture.startswith("sm_")
 
     @property
+    def converts_float8(self) -> bool:
+        return self.nvidia and int(self.architecture.removeprefix("sm_")) >= 89
+
+    @property
     def hopper(self) -> bool:
         """Later architectures have its features too, but none of them has been measured."""
         return self.architecture == "sm_90"

@@ -1,7 +1,9 @@
 """The arguments that the kernels over the KV cache share."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -13,11 +15,42 @@ class Tokens:
     positions: Tensor  # [tokens] int32
 
 
+class Scoring(NamedTuple):
+    """How the products of queries and keys become weights."""
+
+    scale: float
+    soft_cap: float | None = None  # A scaled score s becomes soft_cap * tanh(s / soft_cap).
+    sinks: Tensor | None = None  # [heads], of the queries' type: one more score, with a value of zero.
+
+
 @dataclass(frozen=True)
 class PagedKV:
-    """One layer's cache. A head's part of a page is contiguous, so that a tile is one stream of bytes."""
+    """One layer's cache. A head's part of a page is contiguous, so that a tile is one stream of bytes.
+
+    A latent cache has one head, whose values are a view of the keys' first lanes. The keys' scale serves both.
+    """
 
     keys: Tensor  # [pages, kv heads, page size, head size]
     values: Tensor
     page_table: Tensor  # [rows, pages per row] int32
     window: int | None = None  # A token attends to this many positions, itself included.
+    # [2, kv heads] float32 and contiguous, if the cache is float8. It holds keys / scales[0] and values / scales[1].
+    scales: Tensor | None = None
+
+    @property
+    def rotary(self) -> int:
+        """The lanes that only the keys have. Any but a latent cache has none."""
+        return self.keys.shape[3] - self.values.shape[3]
+
+    def viewed(self, float8_as: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The keys and the values, for a kernel that takes float8 as integers."""
+        if self.scales is None:
+            return self.keys, self.values
+        return self.keys.view(float8_as), self.values.view(float8_as)
+
+    def encode(self, part: int, x: Tensor) -> Tensor:
+        """What the cache holds for these keys (part 0) or values (1), which are [tokens, kv heads, head size]."""
+        if self.scales is not None:
+            largest = torch.finfo(self.keys.dtype).max
+            x = (x.float() * self.scales[part, :, None].reciprocal()).clamp(-largest, largest)
+        return x.to(self.keys.dtype)

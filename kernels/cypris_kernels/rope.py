@@ -10,7 +10,8 @@ from torch import Tensor
 from cypris_kernels import card, cpu
 from cypris_kernels.card import await_inputs
 from cypris_kernels.cpu.layer import rope_and_store_cpu
-from cypris_kernels.norm import add_rms_norm_reference
+from cypris_kernels.float8 import float8_of, narrow
+from cypris_kernels.norm import RMS, NormStyle, add_norm_reference
 from cypris_kernels.paged import PagedKV, Tokens
 
 HEADS_PER_PROGRAM = 16
@@ -18,51 +19,67 @@ HEADS_PER_PROGRAM = 16
 
 @dataclass(frozen=True)
 class HeadNorm:
-    query: Tensor  # [head size]
+    query: Tensor  # [head size], or with a line for each head.
     key: Tensor
     eps: float
+    style: NormStyle = RMS
+    query_bias: Tensor | None = None  # Both or neither.
+    key_bias: Tensor | None = None
 
 
-def rope_and_store(qkv: Tensor, angles: Tensor, norm: HeadNorm | None, tokens: Tokens, cache: PagedKV) -> Tensor:
+def rope_and_store(
+    qkv: Tensor, angles: Tensor | None, norm: HeadNorm | None, tokens: Tokens, cache: PagedKV, interleaved: bool = False
+) -> Tensor:
     """Write keys and values to the cache, and return the queries as [tokens, heads, head size].
 
-    qkv is [tokens, (heads + 2 * kv heads) * head size]. angles is [positions, head size] float32: cosines,
-    then sines. Element i of a head is paired with element i + head size / 2.
+    qkv is [tokens, (heads + 2 * kv heads) * head size]. angles is [positions, n] float32: cosines, then sines. The
+    first n lanes of a head turn, lane i with lane i + n / 2, or if `interleaved` with its neighbour.
     """
     if cpu.takes(qkv):
-        return rope_and_store_cpu(qkv, angles, norm, tokens, cache)
-    return (rope_and_store_triton if qkv.is_cuda else rope_and_store_reference)(qkv, angles, norm, tokens, cache)
+        return rope_and_store_cpu(qkv, angles, norm, tokens, cache, interleaved)
+    function = rope_and_store_triton if qkv.is_cuda else rope_and_store_reference
+    return function(qkv, angles, norm, tokens, cache, interleaved)
 
 
 def rope_and_store_reference(
-    qkv: Tensor, angles: Tensor, norm: HeadNorm | None, tokens: Tokens, cache: PagedKV
+    qkv: Tensor, angles: Tensor | None, norm: HeadNorm | None, tokens: Tokens, cache: PagedKV, interleaved: bool = False
 ) -> Tensor:
     _, kv_heads, page_size, head_size = cache.keys.shape
     heads = qkv.view(len(qkv), -1, head_size)
-    rotary, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
+    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norm:
-        queries = add_rms_norm_reference(rotary[:, :-kv_heads], None, norm.query, norm.eps)
-        rotary = torch.cat([queries, add_rms_norm_reference(rotary[:, -kv_heads:], None, norm.key, norm.eps)], dim=1)
-    cos, sin = angles[tokens.positions, None].chunk(2, dim=-1)
-    first, second = rotary.chunk(2, dim=-1)
-    rotary = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(qkv.dtype)
+        queries = add_norm_reference(queries, None, norm.query, norm.eps, norm.style, norm.query_bias)
+        keys = add_norm_reference(keys, None, norm.key, norm.eps, norm.style, norm.key_bias)
+    if angles is not None:
+        queries, keys = (rotate_reference(x, angles[tokens.positions, None], interleaved) for x in (queries, keys))
     pages, slots = cache.page_table[tokens.rows, tokens.positions // page_size], tokens.positions % page_size
-    cache.keys[pages, :, slots] = rotary[:, -kv_heads:]
-    cache.values[pages, :, slots] = values
-    return rotary[:, :-kv_heads]
+    cache.keys[pages, :, slots] = cache.encode(0, keys)
+    cache.values[pages, :, slots] = cache.encode(1, values)
+    out: Tensor = queries.to(qkv.dtype).contiguous()
+    return out
 
 
-def rope_and_store_triton(qkv: Tensor, angles: Tensor, norm: HeadNorm | None, tokens: Tokens, cache: PagedKV) -> Tensor:
+def rotate_reference(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """In float32."""
+    (cos, sin), turning, still = angles.chunk(2, dim=-1), x[..., : angles.shape[-1]], x[..., angles.shape[-1] :]
+    first, second = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, dim=-1)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=-1 if interleaved else -2)
+    return torch.cat([turned.flatten(-2), still], dim=-1)
+
+
+def rope_and_store_triton(
+    qkv: Tensor, angles: Tensor | None, norm: HeadNorm | None, tokens: Tokens, cache: PagedKV, interleaved: bool = False
+) -> Tensor:
     _, kv_heads, page_size, head_size = cache.keys.shape
     all_heads = qkv.shape[1] // head_size
     queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, head_size)
     _rope_and_store[(len(qkv), triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
         queries,
-        cache.keys,
-        cache.values,
+        *cache.viewed(float8_as=torch.uint8),
+        cache.scales,
         qkv,
         angles,
-        *((norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)),
+        *((norm.query, norm.key, norm.query_bias, norm.key_bias, norm.eps) if norm else (None, None, None, None, 0.0)),
         tokens.rows,
         tokens.positions,
         cache.page_table,
@@ -70,7 +87,13 @@ def rope_and_store_triton(qkv: Tensor, angles: Tensor, norm: HeadNorm | None, to
         HEADS=queries.shape[1],
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
+        TURNING=0 if angles is None else angles.shape[1] // 2,
+        INTERLEAVED=interleaved,
+        CENTRED=bool(norm and norm.style.centred),
+        PLUS_ONE=bool(norm and norm.style.plus_one),
+        GAIN_STRIDE=head_size if norm and norm.query.dim() > 1 else 0,
         PAGE=page_size,
+        FLOAT8=float8_of(cache.keys.dtype),
         BLOCK_HEADS=HEADS_PER_PROGRAM,
         BLOCK_HALF=triton.next_power_of_2(head_size // 2),
         **card.early_launch(),
@@ -78,15 +101,18 @@ def rope_and_store_triton(qkv: Tensor, angles: Tensor, norm: HeadNorm | None, to
     return queries
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "cache_scales"])
 def _rope_and_store(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    cache_scales: tl.tensor,  # Or None.
     qkv: tl.tensor,
-    angles: tl.tensor,
+    angles: tl.tensor,  # Or None.
     query_gain: tl.tensor,  # Or None.
     key_gain: tl.tensor,
+    query_bias: tl.tensor,  # Or None.
+    key_bias: tl.tensor,
     eps: float,
     rows: tl.tensor,
     positions: tl.tensor,
@@ -95,7 +121,13 @@ def _rope_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    TURNING: tl.constexpr,  # Pairs of lanes.
+    INTERLEAVED: tl.constexpr,
+    CENTRED: tl.constexpr,
+    PLUS_ONE: tl.constexpr,
+    GAIN_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
+    FLOAT8: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     EARLY: tl.constexpr,
@@ -103,37 +135,68 @@ def _rope_and_store(
     HALF: tl.constexpr = HEAD_SIZE // 2
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
-    lane = tl.arange(0, BLOCK_HALF)[None, :]
-    in_half = lane < HALF
+    pair = tl.arange(0, BLOCK_HALF)[None, :]
+    in_half = pair < HALF
     inside = in_half & (head < HEADS + 2 * KV_HEADS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    # A pair's first lane, and how far off its second is. Lanes that do not turn are paired with their neighbours.
+    if INTERLEAVED:
+        lane, apart = 2 * pair, 1
+    elif TURNING == 0 or TURNING == HALF:
+        lane, apart = pair, HALF
+    else:
+        lane, apart = tl.where(pair < TURNING, pair, 2 * pair), tl.where(pair < TURNING, TURNING, 1)
 
     position = tl.load(positions + token)
     page = tl.load(page_table + tl.load(rows + token) * table_stride + position // PAGE).to(tl.int64)
-    cos = tl.load(angles + position.to(tl.int64) * HEAD_SIZE + lane, in_half)
-    sin = tl.load(angles + position.to(tl.int64) * HEAD_SIZE + HALF + lane, in_half)
+    if TURNING:
+        cos = tl.load(angles + position.to(tl.int64) * (2 * TURNING) + pair, pair < TURNING)
+        sin = tl.load(angles + position.to(tl.int64) * (2 * TURNING) + TURNING + pair, pair < TURNING)
+        if TURNING < HALF:
+            cos, sin = tl.where(pair < TURNING, cos, 1.0), tl.where(pair < TURNING, sin, 0.0)
+    if FLOAT8 is not None:
+        factor = tl.div_rn(1.0, tl.load(cache_scales + head - HEADS, ~is_query & (head < HEADS + 2 * KV_HEADS), 1.0))
     await_inputs(EARLY)
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + lane
-    raw_first, raw_second = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
+    raw_first, raw_second = tl.load(source, inside, 0.0), tl.load(source + apart, inside, 0.0)
     first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
     if query_gain is not None:
+        if CENTRED:
+            mean = tl.sum(first + second, 1)[:, None] / HEAD_SIZE
+            first, second = tl.where(in_half, first - mean, 0.0), tl.where(in_half, second - mean, 0.0)
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_SIZE + eps)[:, None]
-        first *= scale * _gain(query_gain, key_gain, is_query, lane, in_half)
-        second *= scale * _gain(query_gain, key_gain, is_query, HALF + lane, in_half)
-    first, second = first * cos - second * sin, second * cos + first * sin
+        place = lane
+        if GAIN_STRIDE:
+            place += tl.where(is_query, head, head - HEADS) * GAIN_STRIDE
+        normed = (in_half & is_query, in_half & ~is_query & ~is_value) if GAIN_STRIDE else (in_half, in_half)
+        first *= scale * _own(query_gain, key_gain, is_query, place, normed, PLUS_ONE)
+        second *= scale * _own(query_gain, key_gain, is_query, apart + place, normed, PLUS_ONE)
+        if query_bias is not None:
+            first += _own(query_bias, key_bias, is_query, place, normed, False)
+            second += _own(query_bias, key_bias, is_query, apart + place, normed, False)
+    if TURNING:
+        first, second = first * cos - second * sin, second * cos + first * sin
 
     query = queries + (token * HEADS + head) * HEAD_SIZE + lane
     tl.store(query, first, inside & is_query)
-    tl.store(query + HALF, second, inside & is_query)
+    tl.store(query + apart, second, inside & is_query)
+    if FLOAT8 is not None:
+        first = narrow(tl.where(is_value, raw_first, first) * factor, FLOAT8)
+        second = narrow(tl.where(is_value, raw_second, second) * factor, FLOAT8)
+        raw_first, raw_second = first, second
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
     slot = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * HEAD_SIZE + lane
     tl.store(keys + slot, first, inside & ~is_query & ~is_value)
-    tl.store(keys + slot + HALF, second, inside & ~is_query & ~is_value)
+    tl.store(keys + slot + apart, second, inside & ~is_query & ~is_value)
     tl.store(values + slot, raw_first, inside & is_value)
-    tl.store(values + slot + HALF, raw_second, inside & is_value)
+    tl.store(values + slot + apart, raw_second, inside & is_value)
 
 
 @triton.jit
-def _gain(query: tl.tensor, key: tl.tensor, is_query: tl.tensor, lane: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.where(is_query, tl.load(query + lane, inside, 0.0), tl.load(key + lane, inside, 0.0)).to(tl.float32)
+def _own(
+    query: tl.tensor, key: tl.tensor, is_query: tl.tensor, place: tl.tensor, masks: tl.tuple, PLUS_ONE: tl.constexpr
+) -> tl.tensor:
+    """Each head's part of the queries' or the keys' parameter."""
+    own = tl.where(is_query, tl.load(query + place, masks[0], 0.0), tl.load(key + place, masks[1], 0.0)).to(tl.float32)
+    return own + 1 if PLUS_ONE else own

@@ -1,33 +1,41 @@
 import pytest
 import torch
 
-from cypris_kernels.attention import paged_attention_triton, reference
+from cypris_kernels import cpu
+from cypris_kernels.attention import paged_attention_triton, reference, work
 from cypris_kernels.attention.reference import paged_attention_reference
+from cypris_kernels.cpu.layer import paged_attention_cpu
 from tests.support.compare import assert_lines_close
-from tests.support.paged import paged_step
+from tests.support.paged import FLOAT8S, check_every_float8, paged_step
 
 SCALE = 0.3
 MIXED = [(1, 1), (1, 300), (70, 70), (1, 64), (2, 130), (45, 200), (1, 65)]
 
 
-def textbook(step, sequences):
+def textbook(step, sequences, soft_cap, sinks):
     """Dense attention in float64, which knows nothing of pages."""
     outputs = []
     runs = step.queries.double().split([count for count, _ in sequences])
     for queries, context in zip(runs, step.contexts, strict=True):
-        keys, values = context.double().repeat_interleave(queries.shape[1] // context.shape[2], dim=2)
+        keys, values = context.repeat_interleave(queries.shape[1] // context.shape[2], dim=2)
+        values = values[..., : step.cache.values.shape[3]]
         distance = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
         hidden = (distance < 0) | (distance >= (step.cache.window or len(keys)))
-        scores = (torch.einsum("qhd,khd->hqk", queries, keys) * SCALE).masked_fill(hidden, -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * SCALE
+        weights = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores).masked_fill(hidden, -torch.inf).exp()
+        mass = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+        outputs.append(torch.einsum("hqk,khd->qhd", weights / mass, values))
     return torch.cat(outputs)
 
 
-def check(sequences, *shape, **options):
+def check(sequences, *shape, soft_cap=None, sinks=False, **options):
     step = paged_step(sequences, *shape, **options)
-    expected = textbook(step, sequences)
-    assert_lines_close(paged_attention_reference(step.queries, SCALE, step.tokens, step.cache), expected)
-    assert_lines_close(paged_attention_triton(step.queries, SCALE, step.tokens, step.cache, step.work), expected)
+    sinks = (4 + 2 * torch.randn(shape[0])).to(step.queries.dtype) if sinks else None
+    expected, arguments = textbook(step, sequences, soft_cap, sinks), (step.queries, SCALE, step.tokens, step.cache)
+    assert_lines_close(paged_attention_reference(*arguments, soft_cap, sinks), expected)
+    assert_lines_close(paged_attention_triton(*arguments, step.work, soft_cap, sinks), expected)
+    if cpu.takes(step.queries):
+        assert_lines_close(paged_attention_cpu(*arguments, soft_cap, sinks), expected)
     assert not step.work.arrivals.any()
     return step
 
@@ -48,6 +56,26 @@ def test_float32(monkeypatch):
 @pytest.mark.parametrize(("window", "page_size"), [(1, 16), (24, 16), (150, 64)])
 def test_sliding_window_never_reads_what_lies_before_it(window, page_size, half):
     check([*MIXED, (40, 500)], 4, 2, 32, half, page_size=page_size, window=window)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "options"),
+    [
+        (16, 2, 64, {"sinks": True, "window": 24}),
+        (2, 2, 80, {"sinks": True, "soft_cap": 3.0, "slack": 1000}),
+        (24, 2, 96, {"soft_cap": 50.0}),
+        (12, 1, 120, {"sinks": True, "soft_cap": 5.0, "float8": torch.float8_e4m3fn}),
+        (2, 1, 256, {"soft_cap": 5.0, "window": 150}),
+    ],
+)
+def test_soft_cap_and_sinks(heads, kv_heads, head_size, options, half, any_card):
+    check([(1, 1), (1, 600), (12, 12), (5, 200)], heads, kv_heads, head_size, half, page_size=64, **options)
+
+
+def test_a_sink_counts_once_however_many_parts_there_are(monkeypatch):
+    monkeypatch.setattr(work, "LEAST_SAVING", 0)
+    sequences, prefixes = [(1, 260), (1, 800), (3, 9)], [([0, 1], 256)]
+    assert check(sequences, 3, 1, 32, torch.float32, prefixes=prefixes, soft_cap=2.0, sinks=True).work.shared
 
 
 def test_a_long_context_is_split_and_merged(half):
@@ -71,10 +99,54 @@ def test_more_runs_than_programs(half):
     check([(2, 2 + length) for length in range(20)], 4, 1, 128, half, page_size=64)
 
 
+@pytest.mark.parametrize("float8", FLOAT8S)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "page_size", "window"),
+    [(8, 2, 128, 64, None), (6, 2, 64, 16, 24), (7, 1, 120, 128, None), (2, 1, 256, 64, 150), (4, 1, 6, 32, None)],
+)
+def test_float8_cache(heads, kv_heads, head_size, page_size, window, float8, half, any_card):
+    sequences = [(1, 1), (1, 700), (20, 20), (35, 200)]
+    check(sequences, heads, kv_heads, head_size, half, page_size=page_size, window=window, float8=float8)
+
+
+@pytest.mark.parametrize("float8", FLOAT8S)
+def test_float8_prefixes(float8, half, any_card, monkeypatch):
+    monkeypatch.setattr(work, "LEAST_SAVING", 0)
+    sequences, prefixes = [(1, 260), (1, 300)], [([0, 1], 256)]
+    assert check(sequences, 8, 2, 128, half, page_size=64, prefixes=prefixes, float8=float8).work.shared
+
+
+@pytest.mark.parametrize("float8", FLOAT8S)
+@pytest.mark.parametrize("count", [1, 2])
+def test_every_code_of_a_float8_cache(float8, count, any_card):
+    check_every_float8(
+        lambda step: paged_attention_triton(step.queries, SCALE, step.tokens, step.cache, step.work), float8, count
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent", "rotary", "page_size", "float8"),
+    [(16, 512, 64, 64, None), (35, 48, 8, 16, None), (32, 512, 64, 16, FLOAT8S[0]), (3, 24, 4, 32, FLOAT8S[1])],
+)
+def test_latent_cache(heads, latent, rotary, page_size, float8, half, any_card, monkeypatch):
+    monkeypatch.setattr(work, "LEAST_SAVING", 0)
+    sequences, prefixes = [(1, 130), (1, 600), (1, 1), (5, 5), (3, 70)], [([0, 1], 128)]
+    options = {"page_size": page_size, "prefixes": prefixes, "float8": float8, "rotary": rotary}
+    step = check(sequences, heads, 1, latent + rotary, half, **options)
+    assert step.work.shared and step.work.decode[0, 3] > 1
+
+
 @pytest.mark.gpu
-def test_a_full_card_gives_the_same_bits_every_time(half):
+def test_a_full_card_of_latents(half):
+    sequences = [(1, 1 + 37 * index % 1000) for index in range(60)] + [(1, 3000), (300, 1000)]
+    check(sequences, 128, 1, 576, half, page_size=64, rotary=64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("float8", [None, torch.float8_e4m3fn])
+def test_a_full_card_gives_the_same_bits_every_time(float8, half):
     sequences = [(1, 1 + 37 * index % 3000) for index in range(250)] + [(1, 16000), (1500, 5000)]
-    step = check(sequences, 32, 8, 128, half, page_size=64)
+    step = check(sequences, 32, 8, 128, half, page_size=64, float8=float8)
     first, *others = (
         paged_attention_triton(step.queries, SCALE, step.tokens, step.cache, step.work) for _ in range(50)
     )

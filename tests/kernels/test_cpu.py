@@ -13,16 +13,16 @@ import torch
 
 from cypris_kernels import cpu
 from cypris_kernels.attention.reference import paged_attention_reference
-from cypris_kernels.cpu.layer import add_rms_norm_cpu, paged_attention_cpu, rope_and_store_cpu
+from cypris_kernels.cpu.layer import add_norm_cpu, paged_attention_cpu, rope_and_store_cpu
 from cypris_kernels.cpu.matmul import linear_cpu, look_up_cpu
 from cypris_kernels.linear import linear_reference
-from cypris_kernels.norm import add_rms_norm_reference
+from cypris_kernels.norm import LAYER, RMS, NormStyle, add_norm_reference
 from cypris_kernels.packed.layout import Unpacked
 from cypris_kernels.packed.reference import dequantize_reference, packed_linear_reference
 from tests.support.compare import assert_lines_close
 from tests.support.packed import FORMS, name_of, random_packed
-from tests.support.paged import paged_step
-from tests.support.rope import check_rope_and_store
+from tests.support.paged import FLOAT8S, check_every_float8, paged_step
+from tests.support.rope import VARIANTS, check_float8_rounding, check_float8_store, check_rope_and_store
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -136,19 +136,21 @@ def test_a_row_that_the_table_lacks(row):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("tokens", "width"), [(1, 576), (40, 99)])
 @pytest.mark.parametrize("with_update", [False, True])
-def test_add_rms_norm(tokens, width, with_update, dtype):
-    stream, weight = torch.randn(tokens, width).to(dtype) * 30, torch.randn(width).to(dtype)
+@pytest.mark.parametrize("style", [RMS, LAYER, NormStyle(plus_one=True)])
+def test_add_norm(tokens, width, with_update, style, dtype):
+    stream, weight = torch.randn(tokens, width).to(dtype) * 30 + 10, torch.randn(width).to(dtype)
+    bias = weight.flip(0) if style.centred else None
     update, expected_stream = torch.randn_like(stream) * 30 if with_update else None, stream.clone()
-    expected = add_rms_norm_reference(expected_stream, update, weight, 10.0)
-    assert_lines_close(add_rms_norm_cpu(stream, update, weight, 10.0), expected)
+    expected = add_norm_reference(expected_stream, update, weight, 10.0, style, bias)
+    assert_lines_close(add_norm_cpu(stream, update, weight, 10.0, style, bias), expected)
     assert torch.equal(stream, expected_stream)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 1, 122)])
-@pytest.mark.parametrize("normed", [False, True])
-def test_rope_and_store(heads, kv_heads, head_size, normed, dtype):
-    check_rope_and_store(rope_and_store_cpu, range(5, 25), heads, kv_heads, head_size, normed, dtype)
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+def test_rope_and_store(heads, kv_heads, head_size, variant, dtype):
+    check_rope_and_store(rope_and_store_cpu, range(5, 25), heads, kv_heads, head_size, dtype, **variant)
 
 
 @pytest.mark.parametrize(
@@ -162,12 +164,25 @@ def test_rope_and_store(heads, kv_heads, head_size, normed, dtype):
         (4, 2, 256, torch.float16, 64, 150),
     ],
 )
-def test_attention(heads, kv_heads, head_size, dtype, page_size, window):
+@pytest.mark.parametrize("float8", [None, *FLOAT8S])
+def test_attention(heads, kv_heads, head_size, dtype, page_size, window, float8):
     """The cache holds NaN wherever no token may look."""
     sequences = [(1, 1), (1, 300), (70, 70), (1, 64), (2, 130), (45, 200), (1, 65), (40, 500)]
-    step = paged_step(sequences, heads, kv_heads, head_size, dtype, page_size, window)
+    step = paged_step(sequences, heads, kv_heads, head_size, dtype, page_size, window, float8=float8)
     arguments = step.queries, 0.3, step.tokens, step.cache
     assert_lines_close(paged_attention_cpu(*arguments), paged_attention_reference(*arguments))
+
+
+@pytest.mark.parametrize("float8", FLOAT8S)
+def test_every_code_of_a_float8_cache(float8):
+    check_every_float8(lambda step: paged_attention_cpu(step.queries, 0.3, step.tokens, step.cache), float8, 2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("float8", FLOAT8S)
+def test_float8_is_stored(dtype, float8):
+    check_float8_rounding(rope_and_store_cpu, float8)
+    check_float8_store(rope_and_store_cpu, 9, 3, 122, dtype, float8)
 
 
 @pytest.mark.parametrize("part", ["keys", "values"])

@@ -10,6 +10,7 @@ from cypris_kernels.packed.decode import dequantize_triton
 from cypris_kernels.packed.gpu import packed_linear_triton
 from cypris_kernels.packed.hopper import hopper_linear
 from cypris_kernels.packed.inputs import narrow_reference, narrow_triton
+from cypris_kernels.packed.matrix import matrix_linear
 from cypris_kernels.packed.planes import PLANE_BITS, join_planes, split_planes
 from cypris_kernels.packed.reference import dequantize_reference, packed_linear_reference
 from cypris_kernels.packed.tiles import NARROW_SHAPES, UNPACKING_SHAPES, HopperTile, VectorTile, hopper_tile
@@ -71,6 +72,14 @@ def test_every_path(tokens, is_wide, gated, half, any_card, monkeypatch):
     monkeypatch.setattr(gpu, "UNPACKED_AT_ONCE", 1)
     weight = random_packed(272, 256, 256, 32, bits=4, shift="zeros")
     check_product(packed_linear_triton, weight, tokens, torch.float32 if is_wide else half, gated=gated, with_bias=True)
+
+
+@pytest.mark.parametrize(("tokens", "columns", "gated"), [(5, 96, False), (40, 224, True)])
+def test_the_portable_kernel_with_hoppers_order_of_operands(tokens, columns, gated, half, monkeypatch):
+    monkeypatch.setattr(card, "current", lambda: CARDS["sm_90"][1])
+    monkeypatch.setattr(card, "early_launch", lambda: {"EARLY": False})
+    weight = random_packed(134, columns, columns, 32, bits=4, kind="row tables")
+    check_product(into_poison(matrix_linear), weight, tokens, half, gated=gated, with_bias=True)
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import pytest
 from cypris_kernels.attention.tiles import Heads
 from cypris_kernels.attention.work import Prefix, WorkPlanner
 
-HEADS = [Heads(32, 8, 128, 2), Heads(9, 3, 64, 2), Heads(64, 1, 128, 2), Heads(128, 128, 256, 4)]
+HEADS = [Heads(32, 8, 128, 2, 2), Heads(9, 3, 64, 2, 1), Heads(64, 1, 128, 2, 2), Heads(128, 128, 256, 4, 4)]
 
 
 @pytest.mark.parametrize("heads", HEADS)

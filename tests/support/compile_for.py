@@ -1,6 +1,7 @@
 """Compiles every kernel for a card that is not there: python -m tests.support.compile_for CARD."""
 
 import itertools
+import re
 import sys
 
 import torch
@@ -9,12 +10,19 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from cypris_kernels import card
-from cypris_kernels.activation import silu_gate_triton
+from cypris_kernels.activation import ACTIVATIONS, activate_triton
 from cypris_kernels.attention import paged_attention_triton
+from cypris_kernels.experts import Clamp
+from cypris_kernels.experts.gpu import mix_chosen
+from cypris_kernels.experts.routing import Choice, route_triton
+from cypris_kernels.latent import LatentInputs, store_latents_triton
 from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
 from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import linear_tile
-from cypris_kernels.norm import add_rms_norm_triton
+from cypris_kernels.mamba.convolution import convolve_triton
+from cypris_kernels.mamba.scan import selective_scan_triton
+from cypris_kernels.mamba.selection import split_and_norm_triton
+from cypris_kernels.norm import NormStyle, add_norm_triton
 from cypris_kernels.packed.decode import dequantize_triton
 from cypris_kernels.packed.gpu import packed_linear_triton
 from cypris_kernels.packed.hopper import hopper_linear
@@ -22,12 +30,19 @@ from cypris_kernels.packed.inputs import narrow_triton
 from cypris_kernels.packed.tiles import NARROW_SHAPES, UNPACKING_SHAPES, HopperTile
 from cypris_kernels.rope import HeadNorm, rope_and_store_triton
 from cypris_kernels.sampling.bias import Biases, add_bias_triton
+from cypris_kernels.sampling.chain import run_chains_triton
 from cypris_kernels.sampling.penalties import penalize_and_scale_triton
 from cypris_kernels.sampling.pick import History, pick_triton
 from cypris_kernels.sampling.truncate import truncate_triton
+from cypris_kernels.swap import swap_pages_triton
+from cypris_proto.sampling import Sampling
 from tests.support.assembly import overwritten_operands
+from tests.support.chains import chain_inputs
+from tests.support.experts import MXFP4, random_experts, random_router
+from tests.support.mamba import runs_of, scan_inputs, scan_weights, stale_state
 from tests.support.packed import random_packed
 from tests.support.paged import paged_step
+from tests.support.rope import VARIANTS, random_head_norm
 
 CARDS = {
     "sm_80": (GPUTarget("cuda", 80, 32), card.Card("sm_80", 108, 163 * 1024)),
@@ -74,22 +89,74 @@ def launch_packed():
             hopper_linear(x, *narrow_triton(x, dtype, 1.0), weight, None, True, HopperTile(shape))
 
 
+def launch_experts():
+    """sm_80 and sm_89 have sm_86's tiles and instructions, and no less shared memory."""
+    if card.current().architecture in ("sm_80", "sm_89"):
+        return
+    half, gptq = torch.bfloat16, {"bits": 4, "shift": "zeros"}
+    for family, tokens in [("qwen3_moe", 1), ("deepseek_v3", 16), ("gpt_oss", 600)]:
+        route_triton(torch.empty(tokens, 2048, dtype=half), random_router(family, 2048, half))
+    x, choice = torch.empty(2, 2048, dtype=half), Choice(torch.empty(2, 8, dtype=torch.int32), torch.empty(2, 8))
+    plain = random_experts(1, 2048, 768, half)
+    packed = random_experts(1, 2048, 768, half, (gptq, MXFP4), Clamp(7.0, 1.702), with_bias=True, own_orders=True)
+    for height in (1, 16, 64, 128):
+        mix_chosen(x, choice, plain, None, height)
+    for height in (1, 128 if card.current().hopper else 64):
+        mix_chosen(x, choice, packed, x, height, repeats=True)
+
+
+def launch_attention(heads, kv_heads, size, dtype, page_size, window=None, float8=None, soft_cap=None):
+    sequences, prefixes = [(1, 4100)] * 3 + [(2, 2)], [] if window else [([0, 1, 2], 4096)]
+    step = paged_step(sequences, heads, kv_heads, size, dtype, page_size, window, prefixes=prefixes, float8=float8)
+    sinks = torch.empty(heads, dtype=dtype) if soft_cap else None
+    paged_attention_triton(step.queries, 0.1, step.tokens, step.cache, step.work, soft_cap, sinks)
+    qkv, gain = torch.empty(5, (heads + 2 * kv_heads) * size, dtype=dtype), torch.empty(size, dtype=dtype)
+    norm = HeadNorm(gain, gain, 0.1) if window else None
+    rope_and_store_triton(qkv, torch.empty(9, size), norm, step.tokens, step.cache)
+
+
+def launch_rope(turning=64, interleaved=False, **norm):
+    step, qkv = paged_step([(2, 2)], 8, 2, 64, torch.bfloat16, 64), torch.empty(2, 12 * 64, dtype=torch.bfloat16)
+    angles, norm = torch.empty(9, turning) if turning else None, random_head_norm(8, 2, 64, qkv.dtype, **norm)
+    rope_and_store_triton(qkv, angles, norm, step.tokens, step.cache, interleaved)
+
+
+def launch_latent_attention(float8):
+    sequences, prefixes = [(1, 4100)] * 3 + [(2, 2)], [([0, 1, 2], 4096)]
+    step = paged_step(sequences, 16, 1, 576, torch.bfloat16, 64, prefixes=prefixes, float8=float8, rotary=64)
+    lines = step.queries
+    paged_attention_triton(lines, 0.1, step.tokens, step.cache, step.work)
+    store_latents_triton(lines, LatentInputs(lines, lines, lines, 0.1, lines.float(), True), step.tokens, step.cache)
+
+
+def launch_mamba(channels=8192, dtype=torch.bfloat16):
+    step = torch.zeros(3, dtype=torch.int32), stale_state(1, 19 * channels, 8, 2**15, 0), runs_of({0: 1, 1: 2})
+    inputs = scan_inputs(3, channels, 16, dtype)
+    convolve_triton(inputs.x, torch.empty(channels, 4, dtype=dtype), inputs.x[0], *step)
+    selective_scan_triton(inputs, scan_weights(channels, 16, dtype), *step)
+    split_and_norm_triton(torch.empty(3, 288, dtype=dtype), [inputs.x[0, :size] for size in (256, 16, 16)], 0.1)
+
+
 def launch_everything():
     half = torch.bfloat16
-    shapes = [(32, 8, 128, half, 64, None), (9, 3, 64, torch.float16, 16, 100), (8, 4, 256, half, 64, None)]
-    for heads, kv_heads, size, dtype, page_size, window in [*shapes, (4, 2, 128, torch.float32, 64, None)]:
-        prefixes = [] if window else [([0, 1, 2], 4096)]
-        step = paged_step(
-            [(1, 4100)] * 3 + [(2, 2)], heads, kv_heads, size, dtype, page_size, window, prefixes=prefixes
-        )
-        paged_attention_triton(step.queries, 0.1, step.tokens, step.cache, step.work)
-        qkv, gain = torch.empty(5, (heads + 2 * kv_heads) * size, dtype=dtype), torch.empty(size, dtype=dtype)
-        norm = HeadNorm(gain, gain, 0.1) if window else None
-        rope_and_store_triton(qkv, torch.empty(9, size), norm, step.tokens, step.cache)
+    launch_attention(32, 8, 128, half, 64)
+    launch_attention(9, 3, 64, torch.float16, 16, window=100)
+    launch_attention(8, 4, 256, half, 64, soft_cap=50.0)
+    launch_attention(4, 2, 128, torch.float32, 64)
+    launch_attention(32, 8, 128, half, 64, float8=torch.float8_e4m3fn)
+    launch_attention(8, 4, 256, torch.float32, 64, float8=torch.float8_e5m2)
+    launch_latent_attention(None)
+    launch_latent_attention(torch.float8_e4m3fn)
+    pages = torch.empty(3, 3, 4096, dtype=torch.int32)
+    swap_pages_triton(pages, pages, torch.empty(1, 3, dtype=torch.int32))
 
     x = torch.empty(1, 4096, dtype=half)
-    add_rms_norm_triton(x, x, x[0], 0.1)
-    silu_gate_triton(x)
+    add_norm_triton(x, x, x[0], 0.1)
+    add_norm_triton(x, x, x[0], 0.1, NormStyle(True, True), x[0])
+    for activation in sorted(set(ACTIVATIONS.values())):
+        activate_triton(x, activation, activation != "relu2")
+    for variant in ("command-r+", "persimmon", "no turning"):
+        launch_rope(**VARIANTS[variant])
     for outputs, inputs, gated in [(6144, 4096, False), (4096, 14336, False), (28672, 4096, True), (1024, 2048, False)]:
         weight = torch.empty(outputs, inputs, dtype=half)
         for tokens in (1, 32, 64, 128):
@@ -99,16 +166,26 @@ def launch_everything():
             gated_linear_triton(torch.empty(2048, inputs, dtype=half), weight)
 
     launch_packed()
+    launch_experts()
+    launch_mamba()
 
     scores, ints = torch.empty(1, 128256), torch.empty(1, 1024, dtype=torch.int32)
     add_bias_triton(scores, ints, Biases(ints, ints, scores))
     penalize_and_scale_triton(scores, ints, scores, ints)
     truncate_triton(scores, ints, scores)
+    run_chains_triton(scores, *chain_inputs([Sampling(tfs=0.5)], [[0]], scores.shape[1], 1))
     pick_triton(ints, scores, ints, ints.long(), History(ints, ints, ints))
+
+
+def races_in(kernel):
+    """Plain Triton cannot hold a register until the matrix instruction has read it, so that must read none."""
+    if kernel.name in ("_matrix", "_multiply_groups"):
+        return re.findall(r"wgmma.mma_async[^;]*\}, *\{", kernel.asm.get("ptx", ""))
+    return overwritten_operands(kernel) if kernel.name == "_hopper" else []
 
 
 if __name__ == "__main__":
     kernels = compile_instead_of_launching(sys.argv[1])
     launch_everything()
     for kernel in kernels:
-        print(kernel.name, kernel.metadata.shared, len(overwritten_operands(kernel)) if kernel.name == "_hopper" else 0)
+        print(kernel.name, kernel.metadata.shared, len(races_in(kernel)))

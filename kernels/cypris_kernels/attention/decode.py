@@ -16,24 +16,27 @@ from cypris_kernels.attention.flash import (
     attend,
     common_arguments,
     empty_softmax,
+    head_scales,
     heads_of,
+    latent_pieces,
+    with_sinks,
 )
 from cypris_kernels.attention.tiles import attention_tile
 from cypris_kernels.attention.work import Work
 from cypris_kernels.card import await_inputs
-from cypris_kernels.paged import PagedKV, Tokens
+from cypris_kernels.paged import PagedKV, Scoring, Tokens
 
 MOST_PROGRAMS_PER_MULTIPROCESSOR = 6  # Idle programs are not free; with more items, programs take several each.
 MERGED_ELEMENTS = 4096  # What one turn of the merge holds in registers.
 
 
 def decode_attention(
-    out: Tensor, parts: Parts, queries: Tensor, scale: float, tokens: Tokens, cache: PagedKV, work: Work
+    out: Tensor, parts: Parts, queries: Tensor, scoring: Scoring, tokens: Tokens, cache: PagedKV, work: Work
 ) -> None:
     heads = heads_of(queries, cache)
     padded_group = triton.next_power_of_2(heads.group)
-    most_programs = card.current().multiprocessors * MOST_PROGRAMS_PER_MULTIPROCESSOR // heads.kv + 1
-    _decode[(heads.kv, min(len(work.decode), most_programs))](
+    most_programs = card.current().multiprocessors * MOST_PROGRAMS_PER_MULTIPROCESSOR // heads.groups + 1
+    _decode[(heads.groups, min(len(work.decode), most_programs))](
         out,
         *parts,
         queries,
@@ -41,13 +44,14 @@ def decode_attention(
         work.decode,
         len(work.decode) - 1,
         work.arrivals,
+        scoring.sinks,
         BLOCK_GROUP=padded_group,
         BLOCK_SPLITS=max(1, MERGED_ELEMENTS // (padded_group * heads.padded_size)),
-        **common_arguments(scale, cache, heads, attention_tile("decode", heads)),
+        **common_arguments(scoring, cache, heads, attention_tile("decode", heads)),
     )
 
 
-@triton.jit(do_not_specialize=["last_item", "table_stride"])
+@triton.jit(do_not_specialize=["last_item", "table_stride", "cache_scales", "sinks"])
 def _decode(
     out: tl.tensor,
     partials: tl.tensor,
@@ -57,8 +61,10 @@ def _decode(
     items: tl.tensor,
     last_item: int,
     arrivals: tl.tensor,
+    sinks: tl.tensor,  # Or None.
     keys: tl.tensor,
     values: tl.tensor,
+    cache_scales: tl.tensor,  # Or None.
     page_table: tl.tensor,
     table_stride: int,
     scale: float,
@@ -67,36 +73,47 @@ def _decode(
     HEAD_SIZE: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    FLOAT8: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    ROTARY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_R: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
-    LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW)
+    LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW, FLOAT8, SOFT_CAP, ROTARY, BLOCK_R)
+    INDEX: tl.constexpr = tl.int64 if ROTARY else tl.int32  # A token's latent queries can have 2**16 elements.
     kv_head, item = tl.program_id(0), tl.program_id(1)
     token, row, split, splits, shared, first_slot, slots, position = _read_item(items, item, positions)
+    scale, gain = head_scales(scale, cache_scales, kv_head, LAYOUT)
     await_inputs(EARLY)
     while splits > 0:
         earliest, start, end = _span(position, split, splits, shared, LAYOUT)
         member, lanes = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
         inside = (member < GROUP)[:, None] & (lanes < HEAD_SIZE)
         offsets = member[:, None] * HEAD_SIZE + lanes
-        token_heads = token * HEADS + kv_head * GROUP
-        q = tl.load(queries + token_heads * HEAD_SIZE + offsets, inside, 0.0)
+        token_heads = token.to(INDEX) * HEADS + kv_head * GROUP
+        if ROTARY:
+            q = latent_pieces(queries, token_heads + member, member < GROUP, BLOCK_D, LAYOUT)
+        else:
+            q = tl.load(queries + token_heads * HEAD_SIZE + offsets, inside, 0.0)
         context = Context(keys, values, kv_head, page_table + row * table_stride, earliest, scale)
         softmax, q_positions = empty_softmax(BLOCK_M, BLOCK_D), position + tl.zeros_like(member)
+        if sinks is not None:
+            softmax = with_sinks(softmax, sinks + kv_head * GROUP + member, (member < GROUP) & (split == 0))
         total, mass, peak = attend(softmax, q, q_positions, context, start, end, LAYOUT, True)
         mass = tl.where(mass == 0, 1.0, mass)  # An empty split; its peak keeps it out of the merge.
 
         if slots == 1:
-            tl.store(out + token_heads * HEAD_SIZE + offsets, total / mass[:, None], inside)
+            tl.store(out + token_heads * HEAD_SIZE + offsets, total * gain / mass[:, None], inside)
         else:
-            first_heads = first_slot * HEADS + kv_head * GROUP
+            first_heads = first_slot.to(INDEX) * HEADS + kv_head * GROUP
             slot_heads = first_heads + (slots - splits + split) * HEADS
-            tl.store(partials + slot_heads * HEAD_SIZE + offsets, total / mass[:, None], inside)
+            tl.store(partials + slot_heads * HEAD_SIZE + offsets, total * gain / mass[:, None], inside)
             tl.store(log_masses + slot_heads + member, peak + tl.log2(mass), member < GROUP)
             tl.debug_barrier()  # One thread announces the arrival, for the stores of all.
             counter = arrivals + first_slot * KV_HEADS + kv_head

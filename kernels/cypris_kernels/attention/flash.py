@@ -1,18 +1,28 @@
-"""The loop that the attention kernels run: online softmax over tiles of one KV head's pages."""
+"""The loop that the attention kernels run: online softmax over tiles of one KV head's pages.
+
+A float8 cache is read as int16, two lanes to an element, because the instructions that feed the matrix units
+transpose nothing smaller. Its even and its odd lanes then have a product each, in float16 whatever the queries' type.
+
+A latent cache has one head. Its query heads form groups, which the kernels treat like those of so many KV heads.
+A line is read once, in two pieces: the latent, which is both value and key, and the key's rotary lanes.
+"""
 
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from cypris_kernels import card
 from cypris_kernels.attention.tiles import Heads, Tile
-from cypris_kernels.paged import PagedKV
+from cypris_kernels.float8 import float8_of, widen, widening_factor
+from cypris_kernels.paged import PagedKV, Scoring
 
 # The running maximum starts finite, so that a row which has seen no position yields zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Parts(NamedTuple):
@@ -33,7 +43,7 @@ class Softmax(NamedTuple):
 class Context(NamedTuple):
     """One sequence's KV for one head."""
 
-    k: tl.tensor  # The whole cache: a pointer, or a descriptor of it as [lines, head size].
+    k: tl.tensor  # The whole cache: a pointer, or a descriptor of it with a line for each position and head.
     v: tl.tensor
     kv_head: tl.tensor
     pages: tl.tensor  # The sequence's page table.
@@ -47,31 +57,74 @@ class Layout(NamedTuple):
     HEAD_SIZE: tl.constexpr
     PAGE: tl.constexpr
     WINDOW: tl.constexpr
+    FLOAT8: tl.constexpr  # Or None.
+    SOFT_CAP: tl.constexpr  # In base 2, or 0.
+    ROTARY: tl.constexpr  # The lanes that follow a latent, or 0.
+    BLOCK_R: tl.constexpr
 
 
 def heads_of(queries: Tensor, cache: PagedKV) -> Heads:
-    return Heads(queries.shape[1], cache.keys.shape[1], queries.shape[2], queries.element_size())
+    _, kv_heads, _, size = cache.values.shape
+    return Heads(queries.shape[1], kv_heads, size, queries.element_size(), cache.keys.element_size(), cache.rotary)
 
 
-def common_arguments(scale: float, cache: PagedKV, heads: Heads, tile: Tile) -> dict[str, Any]:
+def common_arguments(scoring: Scoring, cache: PagedKV, heads: Heads, tile: Tile) -> dict[str, Any]:
+    keys, values = cache.viewed(float8_as=torch.int16)
     return {
-        "keys": cache.keys,
-        "values": cache.values,
+        "keys": keys,
+        "values": values,
+        "cache_scales": cache.scales,
         "page_table": cache.page_table,
         "table_stride": cache.page_table.stride(0),
-        "scale": scale * math.log2(math.e),  # The kernels use base 2.
-        "KV_HEADS": heads.kv,
+        "scale": scoring.scale * LOG2_E.value,  # The kernels use base 2.
+        "KV_HEADS": heads.groups,
         "GROUP": heads.group,
         "HEAD_SIZE": heads.size,
         "PAGE": cache.keys.shape[2],
         "WINDOW": cache.window or 0,
+        "FLOAT8": float8_of(cache.keys.dtype),
+        "SOFT_CAP": (scoring.soft_cap or 0) * LOG2_E.value,
+        "ROTARY": heads.rotary,
         "BLOCK_M": tile.rows,
         "BLOCK_N": tile.positions,
         "BLOCK_D": heads.padded_size,
+        "BLOCK_R": heads.padded(heads.rotary) if heads.rotary else 0,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
         **card.early_launch(),
     }
+
+
+@triton.jit
+def head_scales(scale: tl.tensor, cache_scales: tl.tensor, kv_head: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    """What a head's scores and its results are multiplied by."""
+    gain = 1.0
+    if LAYOUT.FLOAT8 is not None:
+        if LAYOUT.ROTARY:
+            gain = tl.load(cache_scales) * widening_factor(LAYOUT.FLOAT8)
+            scale *= gain
+        else:
+            scale *= tl.load(cache_scales + kv_head) * widening_factor(LAYOUT.FLOAT8)
+            gain = tl.load(cache_scales + LAYOUT.KV_HEADS + kv_head) * widening_factor(LAYOUT.FLOAT8)
+    return scale, gain
+
+
+@triton.jit
+def latent_pieces(
+    source: tl.tensor,
+    lines: tl.tensor,
+    present: tl.tensor,
+    BLOCK_D: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PACKED: tl.constexpr = 1,
+) -> tl.tuple:
+    """The latents and the rotary lanes of some lines of the queries, or of the cache."""
+    LATENT: tl.constexpr = LAYOUT.HEAD_SIZE // PACKED
+    ROTARY: tl.constexpr = LAYOUT.ROTARY // PACKED
+    starts = source + lines.to(tl.int64)[:, None] * (LATENT + ROTARY)
+    lanes, rotary_lanes = tl.arange(0, BLOCK_D // PACKED)[None, :], tl.arange(0, LAYOUT.BLOCK_R // PACKED)[None, :]
+    latents = tl.load(starts + lanes, present[:, None] & (lanes < LATENT), 0)
+    return latents, tl.load(starts + LATENT + rotary_lanes, present[:, None] & (rotary_lanes < ROTARY), 0)
 
 
 @triton.jit
@@ -81,9 +134,16 @@ def empty_softmax(ROWS: tl.constexpr, BLOCK_D: tl.constexpr) -> Softmax:
 
 
 @triton.jit
+def with_sinks(softmax: Softmax, sinks: tl.tensor, counted: tl.tensor) -> Softmax:
+    """Start each counted row of an empty softmax with the score that it points to."""
+    peak = tl.load(sinks, counted, 0.0).to(tl.float32) * LOG2_E
+    return Softmax(softmax.total, counted.to(tl.float32), tl.where(counted, tl.maximum(peak, LOWEST), LOWEST))
+
+
+@triton.jit
 def attend(
     softmax: Softmax,
-    q: tl.tensor,  # [rows, padded head size]
+    q: tl.tensor,  # [rows, padded head size], or the two `latent_pieces`.
     q_positions: tl.tensor,  # [rows]. Only a masked loop reads it.
     context: Context,
     start: tl.tensor,  # A multiple of BLOCK_N.
@@ -93,41 +153,106 @@ def attend(
     DESCRIBED: tl.constexpr = False,  # The context holds descriptors. They cannot mask, nor cross pages.
 ) -> Softmax:
     BLOCK_N: tl.constexpr = LAYOUT.BLOCK_N
-    HEAD_SIZE: tl.constexpr = LAYOUT.HEAD_SIZE
     PAGE: tl.constexpr = LAYOUT.PAGE
+    FLOAT8: tl.constexpr = LAYOUT.FLOAT8
+    PACKED: tl.constexpr = 1 if FLOAT8 is None else 2
+    WIDTH: tl.constexpr = LAYOUT.HEAD_SIZE // PACKED
     total, mass, peak = softmax
-    steps, lanes = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
+    BLOCK_D: tl.constexpr = total.shape[1]
+    steps, lanes = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D // PACKED)[None, :]
+    if LAYOUT.ROTARY:
+        q, q_rotary = q
+        if FLOAT8 is not None:
+            q_rotary = _even_and_odd(q_rotary.to(tl.float16))
+    if FLOAT8 is not None:
+        q, total = _even_and_odd(q.to(tl.float16)), _even_and_odd(total)
     # The page number is loaded a turn ahead. Loaded in its own turn, it would take half of the pipeline's stages.
     upcoming = tl.load(context.pages + start // PAGE, start < end, 0)
     for first in range(start, end, BLOCK_N):
         positions = first + steps
         if BLOCK_N <= PAGE:
-            line = (upcoming * LAYOUT.KV_HEADS + context.kv_head) * PAGE + first % PAGE
+            line = _first_line(upcoming, context.kv_head, LAYOUT) + first % PAGE
             upcoming = tl.load(context.pages + (first + BLOCK_N) // PAGE, first + BLOCK_N < end, 0)
-            offsets = line.to(tl.int64) * HEAD_SIZE + (steps[:, None] * HEAD_SIZE + lanes)
+            lines, offsets = line + steps, line.to(tl.int64) * WIDTH + (steps[:, None] * WIDTH + lanes)
         else:
             page = tl.load(context.pages + positions // PAGE, positions < end, 0)
-            lines = (page * LAYOUT.KV_HEADS + context.kv_head) * PAGE + steps % PAGE
-            offsets = lines.to(tl.int64)[:, None] * HEAD_SIZE + lanes
+            lines = _first_line(page, context.kv_head, LAYOUT) + steps % PAGE
+            offsets = lines.to(tl.int64)[:, None] * WIDTH + lanes
 
-        present = lanes < HEAD_SIZE
+        present, held = lanes < WIDTH, steps < BLOCK_N
         if MASKED:  # Slots outside the context may hold NaN, which a weight of zero would not cancel.
-            present &= ((positions >= context.earliest) & (positions < end))[:, None]
-        if DESCRIBED:
+            held = (positions >= context.earliest) & (positions < end)
+            present &= held[:, None]
+        if LAYOUT.ROTARY:
+            k, k_rotary = latent_pieces(context.k, lines, held, BLOCK_D, LAYOUT, PACKED)
+            v = k
+        elif DESCRIBED:
             k, v = context.k.load([line, 0]), context.v.load([line, 0])
         else:
-            k, v = tl.load(context.k + offsets, present, 0.0), tl.load(context.v + offsets, present, 0.0)
+            k, v = tl.load(context.k + offsets, present, 0), tl.load(context.v + offsets, present, 0)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores, scale = _scores(q, k, FLOAT8), context.scale
+        if LAYOUT.ROTARY:
+            scores += _scores(q_rotary, k_rotary, FLOAT8)
+        if LAYOUT.SOFT_CAP != 0:
+            scores, scale = _tanh(scores * (scale / LAYOUT.SOFT_CAP)), LAYOUT.SOFT_CAP
         if MASKED:
             visible = positions[None, :] <= q_positions[:, None]
             if LAYOUT.WINDOW:
                 visible &= positions[None, :] > q_positions[:, None] - LAYOUT.WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * context.scale)
-        weights = tl.exp2(scores * context.scale - new_peak[:, None])
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        total = _add_values(total, decay[:, None], weights, v, FLOAT8)
         peak = new_peak
+    if FLOAT8 is not None:
+        total = tl.interleave(total[0], total[1])
     return Softmax(total, mass, peak)
+
+
+@triton.jit
+def _first_line(page: tl.tensor, kv_head: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    return (page if LAYOUT.ROTARY else page * LAYOUT.KV_HEADS + kv_head) * LAYOUT.PAGE
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """The card's own instruction has 11 bits, and the cap multiplies its error."""
+    small = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+    return tl.where(x < 0, small - 1, 1 - small) / (1 + small)
+
+
+@triton.jit
+def _even_and_odd(x: tl.tensor) -> tl.tuple:
+    return x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+
+
+@triton.jit
+def _scores(q: tl.tensor, k: tl.tensor, FLOAT8: tl.constexpr) -> tl.tensor:
+    if FLOAT8 is None:
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    else:
+        even, odd = _widen(k, q[0].shape[0], FLOAT8)
+        scores = tl.dot(q[1], tl.trans(odd), tl.dot(q[0], tl.trans(even)))
+    return scores
+
+
+@triton.jit
+def _add_values(
+    total: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tensor, FLOAT8: tl.constexpr
+) -> tl.tensor:
+    if FLOAT8 is None:
+        total = tl.dot(weights.to(v.dtype), v, total * decay, input_precision="ieee")
+    else:
+        even, odd = _widen(v, weights.shape[0], FLOAT8)
+        weights = weights.to(tl.float16)
+        total = tl.dot(weights, even, total[0] * decay), tl.dot(weights, odd, total[1] * decay)
+    return total
+
+
+@triton.jit
+def _widen(pairs: tl.tensor, ROWS: tl.constexpr, FLOAT8: tl.constexpr) -> tl.tuple:
+    """With few rows, each warp needs a part of the tile. With many, each needs all of it."""
+    return widen(pairs, FLOAT8, ONCE=FLOAT8.BY_FIELDS and ROWS >= 64)

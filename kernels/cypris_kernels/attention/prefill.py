@@ -1,15 +1,26 @@
 """Attention for runs of several tokens. A program takes one tile of tokens and one KV head."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from cypris_kernels import card
-from cypris_kernels.attention.flash import Context, Layout, attend, common_arguments, empty_softmax, heads_of
+from cypris_kernels.attention.flash import (
+    Context,
+    Layout,
+    attend,
+    common_arguments,
+    empty_softmax,
+    head_scales,
+    heads_of,
+    latent_pieces,
+    with_sinks,
+)
 from cypris_kernels.attention.tiles import Heads, Tile, attention_tile
 from cypris_kernels.card import await_inputs
-from cypris_kernels.paged import PagedKV, Tokens
+from cypris_kernels.paged import PagedKV, Scoring, Tokens
 
 # Each run may end in a part-filled tile. The grid allows for this many, since idle programs are not
 # free; with more runs than that, programs take several items each.
@@ -17,32 +28,33 @@ EXPECTED_RUNS = 8
 
 
 def prefill_attention(
-    out: Tensor, queries: Tensor, scale: float, tokens: Tokens, cache: PagedKV, items: Tensor
+    out: Tensor, queries: Tensor, scoring: Scoring, tokens: Tokens, cache: PagedKV, items: Tensor
 ) -> None:
     heads = heads_of(queries, cache)
     tile = attention_tile("prefill", heads)
     programs = min(len(items), len(queries) // (tile.rows // heads.group) + EXPECTED_RUNS)
-    _prefill[(heads.kv, programs)](
+    _prefill[(heads.groups, programs)](
         out,
         queries,
         tokens.positions,
         items,
         len(items) - 1,
         *_descriptors(cache, heads, tile),
-        **common_arguments(scale, cache, heads, tile),
+        scoring.sinks,
+        **common_arguments(scoring, cache, heads, tile),
     )
 
 
 def _descriptors(cache: PagedKV, heads: Heads, tile: Tile) -> list[TensorDescriptor | None]:
     """With these, Hopper's copy engine fetches the tiles that need no mask, and threads compute no addresses."""
-    whole_tiles = heads.size == heads.padded_size and tile.positions <= cache.keys.shape[2]
-    if not (card.current().hopper and whole_tiles and heads.element_bytes == 2):
+    whole_tiles = heads.size == heads.padded_size and not heads.rotary and tile.positions <= cache.keys.shape[2]
+    if not (card.current().hopper and whole_tiles and heads.cache_bytes <= 2):
         return [None, None]
-    block = [tile.positions, heads.size]
-    return [TensorDescriptor.from_tensor(part.view(-1, heads.size), block) for part in (cache.keys, cache.values)]
+    parts = [part.view(-1, part.shape[3]) for part in cache.viewed(float8_as=torch.int16)]
+    return [TensorDescriptor.from_tensor(part, [tile.positions, part.shape[1]]) for part in parts]
 
 
-@triton.jit(do_not_specialize=["last_item", "table_stride"])
+@triton.jit(do_not_specialize=["last_item", "table_stride", "cache_scales", "sinks"])
 def _prefill(
     out: tl.tensor,
     queries: tl.tensor,
@@ -51,8 +63,10 @@ def _prefill(
     last_item: int,
     key_tiles: tl.tensor,  # Or None.
     value_tiles: tl.tensor,
+    sinks: tl.tensor,  # Or None.
     keys: tl.tensor,
     values: tl.tensor,
+    cache_scales: tl.tensor,  # Or None.
     page_table: tl.tensor,
     table_stride: int,
     scale: float,
@@ -61,14 +75,19 @@ def _prefill(
     HEAD_SIZE: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    FLOAT8: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    ROTARY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_R: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW)
+    LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW, FLOAT8, SOFT_CAP, ROTARY, BLOCK_R)
     kv_head, item = tl.program_id(0), tl.program_id(1)
     count = tl.load(items + 3 * item + 2)
+    scale, gain = head_scales(scale, cache_scales, kv_head, LAYOUT)
     await_inputs(EARLY)
     while count > 0:
         first_token, row = tl.load(items + 3 * item), tl.load(items + 3 * item + 1)
@@ -78,12 +97,17 @@ def _prefill(
         head = (first_token + token).to(tl.int64) * (KV_HEADS * GROUP) + kv_head * GROUP + member
         offsets = head[:, None] * HEAD_SIZE + lanes
         inside = (token < count)[:, None] & (lanes < HEAD_SIZE)
-        q = tl.load(queries + offsets, inside, 0.0)
+        if ROTARY:
+            q = latent_pieces(queries, head, token < count, BLOCK_D, LAYOUT)
+        else:
+            q = tl.load(queries + offsets, inside, 0.0)
         q_positions = first_position + tl.minimum(token, count - 1)
 
         earliest = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW else 0
         context = Context(keys, values, kv_head, page_table + row * table_stride, earliest, scale)
         softmax = empty_softmax(BLOCK_M, BLOCK_D)
+        if sinks is not None:
+            softmax = with_sinks(softmax, sinks + kv_head * GROUP + member, token < count)
         # Tiles that every row sees whole lie between `clear` and `diagonal`, and need no mask.
         clear, diagonal, end = 0, (first_position + 1) // BLOCK_N * BLOCK_N, first_position + count
         if WINDOW:
@@ -95,7 +119,7 @@ def _prefill(
         else:
             softmax = attend(softmax, q, q_positions, context, clear, diagonal, LAYOUT, False)
         softmax = attend(softmax, q, q_positions, context, diagonal, end, LAYOUT, True)
-        tl.store(out + offsets, softmax.total / softmax.mass[:, None], inside)
+        tl.store(out + offsets, softmax.total * gain / softmax.mass[:, None], inside)
 
         item = tl.minimum(item + tl.num_programs(1), last_item)
         count = tl.load(items + 3 * item + 2)

@@ -7,27 +7,36 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from cypris_kernels.paged import PagedKV, Tokens
+from cypris_kernels.paged import PagedKV, Scoring, Tokens
 
 GATHERED_POSITIONS = 32768  # Bounds the copy of the cache that one batch of single tokens makes.
 MASK_ELEMENTS = 2**24  # Bounds the mask of one piece of a prompt.
 
 
-def paged_attention_reference(queries: Tensor, scale: float, tokens: Tokens, cache: PagedKV) -> Tensor:
-    out = torch.empty_like(queries)
-    for indices in _batches(tokens.rows.tolist(), tokens.positions.tolist(), queries.shape[1] // cache.keys.shape[1]):
+def paged_attention_reference(
+    queries: Tensor,
+    scale: float,
+    tokens: Tokens,
+    cache: PagedKV,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    out, scoring = queries.new_empty(*queries.shape[:2], cache.values.shape[3]), Scoring(scale, soft_cap, sinks)
+    # Per pair of a token and a position: each head has a score, but torch's own attention holds only a group's mask.
+    elements = queries.shape[1] // (cache.keys.shape[1] if _is_plain(scoring) else 1)
+    for indices in _batches(tokens.rows.tolist(), tokens.positions.tolist(), elements):
         index = torch.tensor(indices, device=queries.device)
-        out[index] = _attend(queries[index], scale, tokens.rows[index[:, 0]], tokens.positions[index], cache)
+        out[index] = _attend(queries[index], scoring, tokens.rows[index[:, 0]], tokens.positions[index], cache)
     return out
 
 
-def _batches(rows: list[int], positions: list[int], group: int) -> Iterator[list[list[int]]]:
+def _batches(rows: list[int], positions: list[int], elements: int) -> Iterator[list[list[int]]]:
     """Rectangles of token indices, a sequence to a line: each prompt alone, single tokens by similar length."""
     singles = []
     for _, run in groupby(range(len(rows)), key=rows.__getitem__):
         indices = list(run)
         if len(indices) > 1:
-            piece = max(1, MASK_ELEMENTS // (group * (positions[indices[-1]] + 1)))
+            piece = max(1, MASK_ELEMENTS // (elements * (positions[indices[-1]] + 1)))
             yield from ([indices[first : first + piece]] for first in range(0, len(indices), piece))
         else:
             singles.append(indices)
@@ -40,7 +49,7 @@ def _batches(rows: list[int], positions: list[int], group: int) -> Iterator[list
         del singles[:count]
 
 
-def _attend(queries: Tensor, scale: float, rows: Tensor, positions: Tensor, cache: PagedKV) -> Tensor:
+def _attend(queries: Tensor, scoring: Scoring, rows: Tensor, positions: Tensor, cache: PagedKV) -> Tensor:
     """queries is [sequences, tokens, heads, head size] and positions [sequences, tokens]."""
     _, kv_heads, page_size, head_size = cache.keys.shape
     sequences, count, heads, _ = queries.shape
@@ -54,14 +63,41 @@ def _attend(queries: Tensor, scale: float, rows: Tensor, positions: Tensor, cach
     kv_head = torch.arange(kv_heads, device=queries.device)[:, None]
     slots = ((pages[:, None] * kv_heads + kv_head) * page_size + held[:, None] % page_size).flatten()
     keys, values = (
-        part.view(-1, head_size).index_select(0, slots).view(sequences, kv_heads, -1, head_size).float()
+        part.flatten(0, 2).index_select(0, slots).unflatten(0, (sequences, kv_heads, -1)).float()
         for part in (cache.keys, cache.values)
     )
+    if cache.scales is not None:
+        keys, values = (
+            keys * cache.scales[0, :, None, None],
+            values * cache.scales[0 if cache.rotary else 1, :, None, None],
+        )
 
     # The query heads of one KV head become extra tokens, so keys and values are not repeated.
     own, others = positions.repeat_interleave(heads // kv_heads, dim=1)[:, None, :, None], context[:, None, None]
     packed = queries.view(sequences, count, kv_heads, -1).transpose(1, 2).reshape(sequences, kv_heads, -1, head_size)
-    out = scaled_dot_product_attention(
-        packed.float(), keys, values, (others <= own) & (others > own - window), scale=scale
+    out = _weigh(packed.float(), keys, values, (others <= own) & (others > own - window), scoring)
+    return (
+        out.reshape(sequences, kv_heads, count, -1)
+        .transpose(1, 2)
+        .reshape(sequences, count, heads, -1)
+        .to(queries.dtype)
     )
-    return out.reshape(sequences, kv_heads, count, -1).transpose(1, 2).reshape(queries.shape).to(queries.dtype)
+
+
+def _weigh(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """queries is [sequences, kv heads, tokens * group, head size]."""
+    if _is_plain(scoring):
+        return scaled_dot_product_attention(queries, keys, values, visible, scale=scoring.scale)
+    scores = queries @ keys.mT * scoring.scale
+    if scoring.soft_cap:
+        scores = (scores / scoring.soft_cap).tanh_() * scoring.soft_cap
+    scores.masked_fill_(~visible, -torch.inf)
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.float().view(keys.shape[1], -1, 1)
+        sinks = sinks.repeat(len(scores), 1, scores.shape[2] // sinks.shape[1], 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    return scores.softmax(-1)[..., : values.shape[2]] @ values
+
+
+def _is_plain(scoring: Scoring) -> bool:
+    return not scoring.soft_cap and scoring.sinks is None

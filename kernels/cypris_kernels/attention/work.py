@@ -45,7 +45,7 @@ class Work:
     prefill: Tensor | None
     shared: SharedWork | None
     slots: int
-    arrivals: Tensor  # [slots, kv heads] int32. Counts finished splits, and is all zero between launches.
+    arrivals: Tensor  # [slots, groups of heads] int32. Counts finished splits, and is all zero between launches.
 
 
 class Prefix(NamedTuple):
@@ -66,7 +66,9 @@ class WorkPlanner:
         self.alignment = max(
             attention_tile("decode", heads).positions, attention_tile("shared", heads).positions
         )  # Of a prefix's length.
-        self._wave = max(1, card.current().multiprocessors // heads.kv)  # Items that give each one a program.
+        self._wave = max(1, card.current().multiprocessors // heads.groups)  # Items that give each one a program.
+        # A program that widens float8 waits for it at every tile, and a second one works meanwhile.
+        self._shared_wave = self._wave * (2 if heads.cache_bytes == 1 else 1)
 
     def most_decode_items(self, sequences: int) -> int:
         return min(sequences + self._wave * DECODE_PROGRAMS_PER_MULTIPROCESSOR, sequences * MOST_SPLITS) + 1
@@ -75,10 +77,10 @@ class WorkPlanner:
         return tokens // self._prefill_tokens + sequences + 1
 
     def most_shared_items(self, sequences: int) -> int:
-        return sequences // min(2, self._shared_tokens) + sequences // self._shared_tokens + self._wave + 1
+        return sequences // min(2, self._shared_tokens) + sequences // self._shared_tokens + self._shared_wave + 1
 
     def most_slots(self, sequences: int) -> int:
-        return self.most_decode_items(sequences) + sequences + min(sequences, self._shared_tokens) * self._wave
+        return self.most_decode_items(sequences) + sequences + min(sequences, self._shared_tokens) * self._shared_wave
 
     def plan_runs(self, first_tokens: Ints, rows: Ints, counts: Ints, lengths: Ints) -> Ints:
         """Cut each run of `counts` tokens, which ends at position `lengths`, into tiles."""
@@ -98,7 +100,7 @@ class WorkPlanner:
             for p in prefixes
             for m in np.array_split(p.members, -(-len(p.members) // self._shared_tokens))
         ]
-        span = max(SHORTEST_SPLIT, -(-sum(length for _, length in tiles) // self._wave))
+        span = max(SHORTEST_SPLIT, -(-sum(length for _, length in tiles) // self._shared_wave))
         for members, length in tiles:
             skipped[members], shared_splits[members] = length, max(1, length // span)
 

@@ -16,14 +16,19 @@ def usable_cores() -> int:
     return min(torch.get_num_threads(), len(os.sched_getaffinity(0)), *_quotas())
 
 
-def _quotas() -> Iterator[int]:
-    """In cores, of this process's control groups and those above them. A container sees its own as the root."""
+def control_groups() -> Iterator[tuple[Path, bool]]:
+    """This process's and those above them, each with whether it is of version 2. A container's own is the root."""
     with contextlib.suppress(OSError):
         for _, controllers, group in (line.split(":", 2) for line in MEMBERSHIPS.read_text().splitlines()):
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # Versions 1 and 2.
             for level in (own := Path(group.lstrip("/")), *own.parents):
-                with contextlib.suppress(OSError, ValueError):  # No such limit, or "max".
-                    words = " ".join((CGROUPS / controllers / level / name).read_text() for name in files).split()
-                    quota, period = map(int, words)
-                    if quota > 0:
-                        yield math.ceil(quota / period)
+                yield CGROUPS / controllers / level, not controllers
+
+
+def _quotas() -> Iterator[int]:
+    """In cores."""
+    for folder, is_new in control_groups():
+        with contextlib.suppress(OSError, ValueError):  # No such limit, or "max".
+            files = ["cpu.max"] if is_new else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+            if quota > 0:
+                yield math.ceil(quota / period)

@@ -10,42 +10,66 @@ from cypris_kernels.cpu import TYPES, address, call, once_per_object
 from cypris_kernels.paged import PagedKV, Tokens
 
 if TYPE_CHECKING:
+    from cypris_kernels.norm import NormStyle
     from cypris_kernels.rope import HeadNorm
 
 NO_WINDOW = 2**31
+CACHE_TYPES = TYPES | {torch.float8_e4m3fn: 8, torch.float8_e5m2: 9}  # As in float8.h.
 
-_CACHE = struct.Struct("9q")
-_NORM, _ROPE, _ATTENTION = struct.Struct("7q d"), struct.Struct("72s 4q 5q d"), struct.Struct("72s 4q 2q d")
+_CACHE = struct.Struct("10q")
+_NORM, _ROPE, _ATTENTION = struct.Struct("10q d"), struct.Struct("80s 5q 12q d"), struct.Struct("80s 5q 4q 2d")
 
 
-def add_rms_norm_cpu(stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def add_norm_cpu(
+    stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, style: "NormStyle", bias: Tensor | None
+) -> Tensor:
     assert stream.is_contiguous() and weight.dtype == stream.dtype
     out = torch.empty_like(stream)
-    tensors = out.data_ptr(), stream.data_ptr(), address(update), weight.data_ptr()
-    call("add_rms_norm", _NORM.pack(*tensors, TYPES[stream.dtype], *stream.shape, eps))
+    tensors = out.data_ptr(), stream.data_ptr(), address(update), weight.data_ptr(), address(bias)
+    call("add_norm", _NORM.pack(*tensors, TYPES[stream.dtype], *stream.shape, *style, eps))
     return out
 
 
-def rope_and_store_cpu(qkv: Tensor, angles: Tensor, norm: "HeadNorm | None", tokens: Tokens, cache: PagedKV) -> Tensor:
+def rope_and_store_cpu(
+    qkv: Tensor,
+    angles: Tensor | None,
+    norm: "HeadNorm | None",
+    tokens: Tokens,
+    cache: PagedKV,
+    interleaved: bool = False,
+) -> Tensor:
     (count, width), (_, kv_heads, _, head_size) = qkv.shape, cache.keys.shape
     heads = width // head_size - 2 * kv_heads
     queries = qkv.new_empty((count, heads, head_size))
-    paged = _describe(cache), tokens.rows.data_ptr(), tokens.positions.data_ptr(), count, heads
-    gains = (norm.query.data_ptr(), norm.key.data_ptr(), norm.eps) if norm else (0, 0, 0.0)
-    call("rope_and_store", _ROPE.pack(*paged, queries.data_ptr(), qkv.data_ptr(), angles.data_ptr(), *gains))
+    paged = _describe(cache), tokens.rows.data_ptr(), tokens.positions.data_ptr(), count, heads, TYPES[qkv.dtype]
+    turning = address(angles), 0 if angles is None else angles.shape[1] // 2, interleaved
+    norming: tuple[float, ...] = (0,) * 8
+    if norm:
+        parameters = map(address, (norm.query, norm.key, norm.query_bias, norm.key_bias))
+        norming = (*parameters, head_size * (norm.query.dim() > 1), *norm.style, norm.eps)
+    call("rope_and_store", _ROPE.pack(*paged, queries.data_ptr(), qkv.data_ptr(), *turning, *norming))
     return queries
 
 
-def paged_attention_cpu(queries: Tensor, scale: float, tokens: Tokens, cache: PagedKV) -> Tensor:
+def paged_attention_cpu(
+    queries: Tensor,
+    scale: float,
+    tokens: Tokens,
+    cache: PagedKV,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     count, heads, _ = queries.shape
-    out = torch.empty_like(queries := queries.contiguous())
-    paged = _describe(cache), tokens.rows.data_ptr(), tokens.positions.data_ptr(), count, heads
-    call("paged_attention", _ATTENTION.pack(*paged, out.data_ptr(), queries.data_ptr(), scale))
+    queries, value_size = queries.contiguous(), cache.values.shape[3]
+    out = queries.new_empty((count, heads, value_size))
+    paged = _describe(cache), tokens.rows.data_ptr(), tokens.positions.data_ptr(), count, heads, TYPES[out.dtype]
+    tensors = out.data_ptr(), queries.data_ptr(), address(sinks)
+    call("paged_attention", _ATTENTION.pack(*paged, *tensors, value_size, scale, soft_cap or 0))
     return out
 
 
 @once_per_object
 def _describe(cache: PagedKV) -> bytes:
-    tensors = map(address, (cache.keys, cache.values, cache.page_table))
+    tensors = map(address, (cache.keys, cache.values, cache.scales, cache.page_table))
     sizes = *cache.keys.shape[1:], cache.window or NO_WINDOW
-    return _CACHE.pack(*tensors, cache.page_table.stride(0), TYPES[cache.keys.dtype], *sizes)
+    return _CACHE.pack(*tensors, cache.page_table.stride(0), CACHE_TYPES[cache.keys.dtype], *sizes)

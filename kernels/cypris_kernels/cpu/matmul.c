@@ -28,6 +28,7 @@ typedef struct {
 
 typedef struct {
     Product product;
+    Size first_row, width;  // The rows that take part start here. If gated, there are twice as many as outputs.
     Size direct, fixed, slab_blocks, stride;
     float *lines;  // The activations, ready to multiply.
     float *units;  // By token: what 1 stands for in fixed point.
@@ -153,14 +154,14 @@ static void multiply_panel(Sums *out, Panel *panel, Size first, Size count, cons
 static void multiply_panels(const void *shared, Size first_panel, Size end_panel) {
     const Job *job = shared;
     const Product *p = &job->product;
-    Size width = p->matrix.rows >> p->gated;
+    Size width = job->width;
     _Alignas(64) Sums sums[TOKENS_AT_ONCE], gates[TOKENS_AT_ONCE];
     float room[panel_room(&p->matrix)];
     Panel panel = new_panel(&p->matrix, room);
     for (Size first = first_panel * PANEL; first < end_panel * PANEL; first += PANEL) {
         Size count = MIN(PANEL, width - first);
-        if (p->gated) multiply_panel(gates, &panel, first, count, job);
-        multiply_panel(sums, &panel, first + p->gated * width, count, job);
+        if (p->gated) multiply_panel(gates, &panel, job->first_row + first, count, job);
+        multiply_panel(sums, &panel, job->first_row + first + p->gated * width, count, job);
         for (Size token = 0; token < p->tokens; token++) {
             for (int row = 0; p->gated && row < PANEL; row += LANES) {
                 Floats gate = LOAD(Floats, gates[token] + row);
@@ -172,16 +173,17 @@ static void multiply_panels(const void *shared, Size first_panel, Size end_panel
 }
 
 // Returns whether there was memory for it.
-int multiply(const Product *p) {
+static int multiply_part(const Product *p, Size first_row, Size width) {
     const Matrix *m = &p->matrix;
-    Size width = m->rows >> p->gated, pieces = CEIL_DIV(p->tokens, TOKENS_AT_ONCE);
+    Size pieces = CEIL_DIV(p->tokens, TOKENS_AT_ONCE);
     Size stride = m->columns + 16;  // With a power of two, the lines would all fall into the same sets of the cache.
     float *lines = aligned_alloc(64, CEIL_DIV(p->tokens, pieces) * stride * sizeof *lines), units[TOKENS_AT_ONCE];
     if (!lines) return 0;
     int direct = p->tokens == 1 && has_whole_blocks(m);
     int fixed = p->type != FLOAT32 && suits_fixed_point(m->format) && has_whole_blocks(m);
     if (direct) fixed &= !is_plain(m->format) && !is_fine(m);
-    Job job = {*p, direct, fixed, CEIL_DIV(m->columns / BLOCK, CEIL_DIV(m->columns, SLAB)), stride, lines, units};
+    Size slab_blocks = CEIL_DIV(m->columns / BLOCK, CEIL_DIV(m->columns, SLAB));
+    Job job = {*p, first_row, width, direct, fixed, slab_blocks, stride, lines, units};
     for (Size piece = 0; piece < pieces; piece++) {
         Size first = p->tokens * piece / pieces, tokens = p->tokens * (piece + 1) / pieces - first;
         job.product.tokens = tokens;
@@ -191,6 +193,28 @@ int multiply(const Product *p) {
         in_parallel(multiply_panels, &job, CEIL_DIV(width, PANEL), LEAST_PRODUCTS / (PANEL * m->columns * tokens));
     }
     free(lines);
+    return 1;
+}
+
+int multiply(const Product *p) { return multiply_part(p, 0, p->matrix.rows >> p->gated); }
+
+typedef struct {
+    Product product;  // Its rows are those of all experts in turn, and so are its tokens.
+    const int64_t *tokens;  // By expert.
+    const int32_t *orders;  // By expert, or null.
+    Size experts;
+} Experts;
+
+int multiply_experts(const Experts *job) {
+    Product p = job->product;
+    Size rows = p.matrix.rows / job->experts, width = rows >> p.gated;
+    for (Size expert = 0; expert < job->experts; expert++) {
+        p.tokens = job->tokens[expert];
+        if (job->orders) p.matrix.order = job->orders + expert * p.matrix.columns;
+        if (p.tokens && !multiply_part(&p, expert * rows, width)) return 0;
+        p.x = element(p.x, p.type, p.tokens * p.matrix.inputs);
+        p.out = element(p.out, p.type, p.tokens * width);
+    }
     return 1;
 }
 

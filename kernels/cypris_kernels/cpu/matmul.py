@@ -1,7 +1,7 @@
 """The calls into matmul.c."""
 
 import struct
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,9 +19,19 @@ SHIFTS = {None: 0, "zeros": 1, "offsets": 2}
 
 _MATRIX, _PLAIN_MATRIX = struct.Struct("15q"), struct.Struct("5q 80x")
 _PRODUCT, _LOOK_UP = struct.Struct("120s 7q"), struct.Struct("120s 4q")
+_RUNS = struct.Struct("3q")
 
 
-def linear_cpu(x: Tensor, weight: "Tensor | Packed", bias: Tensor | None, gated: bool) -> Tensor:
+class Runs(NamedTuple):
+    """Makes a product one of several experts, each with an equal run of the rows and its own run of the tokens."""
+
+    tokens: Tensor  # [experts] int64: how many.
+    orders: Tensor | None  # [experts, columns] int32, in place of the matrix's order.
+
+
+def linear_cpu(
+    x: Tensor, weight: "Tensor | Packed", bias: Tensor | None, gated: bool, runs: Runs | None = None
+) -> Tensor:
     if isinstance(weight, Tensor):
         (rows, inputs), weight = weight.shape, weight.contiguous()
         matrix = _PLAIN_MATRIX.pack(TYPES[weight.dtype], rows, inputs, inputs + -inputs % BLOCK, weight.data_ptr())
@@ -30,9 +40,11 @@ def linear_cpu(x: Tensor, weight: "Tensor | Packed", bias: Tensor | None, gated:
     (tokens, width), x = x.shape, x.contiguous()
     assert width == inputs
     bias, bias_type = (None, 0) if bias is None else (bias.contiguous(), TYPES[bias.dtype])
-    out = x.new_empty((tokens, rows >> gated))
+    out = x.new_empty((tokens, (rows if runs is None else rows // len(runs.tokens)) >> gated))
     job = _PRODUCT.pack(matrix, out.data_ptr(), x.data_ptr(), address(bias), TYPES[x.dtype], bias_type, tokens, gated)
-    if tokens and not call("multiply", job):
+    if runs is not None:
+        job += _RUNS.pack(runs.tokens.data_ptr(), address(runs.orders), len(runs.tokens))
+    if tokens and not call("multiply" if runs is None else "multiply_experts", job):
         raise MemoryError("no room for a product's activations")
     return out
 

@@ -1,6 +1,8 @@
 // What the CPU kernels share: vectors as wide as the machine's, and the three float types.
 // All that depends on the instruction set is here.
 
+#pragma once
+
 #include <stdint.h>
 #include <string.h>
 

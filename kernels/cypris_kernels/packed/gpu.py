@@ -1,5 +1,7 @@
 """Chooses the kernel for a packed product on a GPU."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,7 @@ def packed_linear_triton(
     result = x.new_empty(len(x), len(weight) // 2 if gated else len(weight)) if out is None else out
     if weight.order is not None:
         x = reorder_triton(x, weight.order)
-    on_hopper = half and card.current().hopper and weight.tables is None
+    on_hopper = _suits_hopper(weight, half)
     sizes = (len(x), len(weight), layout.columns, layout.bits)
     if half and len(x) == 1 and card.current().nvidia:
         vector_linear(result, x, weight, bias, gated, vector_tile(len(weight), layout.columns, layout.bits))
@@ -42,8 +44,27 @@ def packed_linear_triton(
     return result
 
 
+def most_launches(tokens: int, weight: Packed, half: bool) -> int:
+    """Of `packed_linear_triton`, without calling it. Each takes memory in a CUDA graph."""
+    layout, narrow = weight.layout, bool(weight.layout.activation_peak)
+    preparing = (weight.order is not None) + narrow
+    if half and tokens <= MOST_TOKENS:
+        return preparing + 1
+    if _suits_hopper(weight, half) and hopper_tile(tokens, len(weight), layout.columns, layout.bits, narrow=narrow):
+        return preparing + 1
+    return preparing + 2 * math.ceil(len(weight) / _rows_at_once(weight)) + 1
+
+
+def _suits_hopper(weight: Packed, half: bool) -> bool:
+    return half and card.current().hopper and weight.tables is None
+
+
+def _rows_at_once(weight: Packed) -> int:
+    return max(1, UNPACKED_AT_ONCE // (weight.layout.columns * 256)) * 256
+
+
 def _unpack_and_multiply(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    at_once = max(1, UNPACKED_AT_ONCE // (weight.layout.columns * 256)) * 256
+    at_once = _rows_at_once(weight)
     for first in range(0, len(weight), at_once):
         rows = slice(first, first + at_once)
         torch.mm(x, dequantize_triton(weight[rows], x.dtype).T, out=out[:, rows])

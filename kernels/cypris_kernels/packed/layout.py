@@ -11,6 +11,7 @@ With `steps`, each 16 codes also have a byte that multiplies their group's scale
 offsets, its low nibble multiplies the scale and its high nibble the offset.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,9 @@ from cypris_kernels.packed.planes import BLOCK, PLANE_BITS, join_planes, split_p
 
 STEP = 16  # Codes that share a step. Every group is a multiple of it.
 UNUSED = -1  # In `order`: a column of padding.
+FLOAT4 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))  # float4_e2m1's table.
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,11 +79,13 @@ class Packed:
     order: Tensor | None  # [columns] int32: the input that each column multiplies, or UNUSED.
 
     @classmethod
-    def empty(cls, layout: Layout, rows: int, order: Tensor | None, device: torch.device) -> "Packed":
-        """Safe to multiply with before its rows are written. On the meta device it only has a size."""
+    def empty(
+        cls, layout: Layout, rows: int, order: Tensor | None, device: torch.device, allocate: Allocate | None = None
+    ) -> "Packed":
+        """Safe to multiply with before its rows are written. `allocate` gives the memory of those rows."""
 
         def part(width: int, dtype: torch.dtype) -> Tensor:
-            return torch.empty(rows, width, dtype=dtype, device=device)
+            return allocate((rows, width), dtype) if allocate else torch.empty(rows, width, dtype=dtype, device=device)
 
         low, high = (bits * layout.columns // 8 for bits in PLANE_BITS[layout.bits])
         tables = part(16, layout.scale_dtype) if layout.kind == "row tables" else None

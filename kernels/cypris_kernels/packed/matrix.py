@@ -39,6 +39,7 @@ def matrix_linear(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, g
         BLOCK_N,
         BLOCK_K,
         splits,
+        not card.current().hopper,
         **card.early_launch(),
     )
     if whole is not out:
@@ -62,15 +63,18 @@ def _matrix(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
+    WEIGHTS_FIRST: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """Hopper would read a first operand from registers, which Triton overwrites before the instruction is done."""
     split, turns, rows = tl.program_id(1), tl.cdiv(COLUMNS, BLOCK_K), weight_rows(outputs, GATED, BLOCK_N)
     token, lanes = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_K)[None, :]
     await_inputs(EARLY)
-    total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    total = tl.zeros([BLOCK_N, BLOCK_M] if WEIGHTS_FIRST else [BLOCK_M, BLOCK_N], tl.float32)
     for turn in range(turns * split // SPLITS, turns * (split + 1) // SPLITS):
         columns = turn * BLOCK_K + lanes
         inputs = tl.load(x + token * COLUMNS + columns, (token < tokens) & (columns < COLUMNS), 0.0)
         weights = decode(parts, rows, turn * BLOCK_K, COLUMNS, FORM, BLOCK_K).to(inputs.dtype)
-        total = tl.dot(weights, tl.trans(inputs), total)
-    finish_split(out, tl.trans(total), bias, partials, arrivals, rows, tokens, outputs, GATED, SPLITS)
+        total = tl.dot(weights, tl.trans(inputs), total) if WEIGHTS_FIRST else tl.dot(inputs, tl.trans(weights), total)
+    result = tl.trans(total) if WEIGHTS_FIRST else total
+    finish_split(out, result, bias, partials, arrivals, rows, tokens, outputs, GATED, SPLITS)

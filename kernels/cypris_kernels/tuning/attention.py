@@ -1,6 +1,7 @@
 """Finds the fastest attention tiles for the common head sizes."""
 
 import contextlib
+import itertools
 import statistics
 from functools import partial
 
@@ -17,6 +18,7 @@ from cypris_kernels.tuning.timing import copies_of, microseconds
 
 PAGE = 64
 HEAD_SIZES = (64, 128, 256)
+CACHE_TYPES = {2: torch.bfloat16, 1: torch.float8_e4m3fn}
 CANDIDATES = {
     "prefill": [[128, 64, 8, 3], [128, 64, 8, 2], [128, 64, 4, 3], [64, 64, 4, 3], [64, 64, 4, 2], [64, 32, 4, 3]],
     "decode": [[16, 64, 4, 3], [16, 64, 2, 3], [16, 64, 4, 2], [16, 32, 2, 4], [16, 32, 4, 3]],
@@ -27,8 +29,8 @@ STEPS = {"prefill": [(1, 2048, 8192), (1, 1024, 1024)], "decode": [(1, 1, 300), 
 
 def measure_attention() -> tile_table.Entries:
     entries = {}
-    for size in HEAD_SIZES:
-        heads = Heads(32, 8, size, 2)
+    for cache_bytes, size in itertools.product(CACHE_TYPES, HEAD_SIZES):
+        heads = Heads(32, 8, size, 2, cache_bytes)
         for kernel, tiles in CANDIDATES.items():
             key, times = table_key(kernel, heads), []
             for tile in tiles:
@@ -56,7 +58,7 @@ def _time(heads: Heads, sequences: int, count: int, mean_length: int) -> float:
     queries = torch.randn(len(positions), heads.query, heads.size, dtype=torch.bfloat16)
     table = torch.randperm(sequences * width, dtype=torch.int32).view(sequences, width)
     layer = (2, table.numel(), heads.kv, PAGE, heads.size)
-    layers = torch.randn(copies_of(2 * int(np.prod(layer))), *layer, dtype=queries.dtype)
-    return microseconds(
-        [partial(paged_attention_triton, queries, 0.1, tokens, PagedKV(k, v, table), work) for k, v in layers]
-    )
+    layers = torch.randn(copies_of(heads.cache_bytes * int(np.prod(layer))), *layer, dtype=queries.dtype)
+    scales = torch.ones(2, heads.kv) if heads.cache_bytes == 1 else None
+    caches = [PagedKV(k, v, table, scales=scales) for k, v in layers.to(CACHE_TYPES[heads.cache_bytes])]
+    return microseconds([partial(paged_attention_triton, queries, 0.1, tokens, cache, work) for cache in caches])

@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 from cypris_kernels.linear import linear_reference
 from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import TOKEN_COUNTS, LinearTile, Product, default_tile
-from cypris_kernels.norm import add_rms_norm
+from cypris_kernels.norm import add_norm
 from cypris_kernels.tile_table import Entries
 from cypris_kernels.tuning.timing import copies_of, microseconds
 
@@ -57,7 +57,7 @@ def projections(*, heads: bool) -> list[tuple[int, int, bool]]:
 
 def after_norm(x: Tensor, multiply: Callable[[], object]) -> None:
     """In a model, a product never follows another directly."""
-    add_rms_norm(x.view(-1, 16)[:1], None, x[0, :16], 1e-5)
+    add_norm(x.view(-1, 16)[:1], None, x[0, :16], 1e-5)
     multiply()
 
 

@@ -28,14 +28,14 @@ def measure_packed() -> Entries:
     matrices = list(itertools.product(projections(heads=False), (4, 8))) if card.current().nvidia else []
     with compiling_only():
         for (outputs, columns, gated), bits in matrices:
-            weight = _random_weight(outputs, columns, bits)
+            weight = random_weight(outputs, columns, bits)
             for _, trials in _all_trials(weight, gated):
                 for multiply in trials.values():
                     multiply(weight)
     entries: Entries = {}
     for (outputs, columns, gated), bits in matrices:
         torch.cuda.empty_cache()
-        weights = [_random_weight(outputs, columns, bits) for _ in range(copies_of(outputs * columns * bits // 4))]
+        weights = [random_weight(outputs, columns, bits) for _ in range(copies_of(outputs * columns * bits // 4))]
         x = torch.ones(1, 16, dtype=torch.float16)
         for key, trials in _all_trials(weights[0], gated):
             times = {
@@ -49,7 +49,7 @@ def measure_packed() -> Entries:
     return entries
 
 
-def _random_weight(rows: int, columns: int, bits: int) -> Packed:
+def random_weight(rows: int, columns: int, bits: int) -> Packed:
     layout = partial(Layout, inputs=columns, columns=columns, bits=bits, scale_dtype=torch.float16)
     chosen = layout(group=columns, kind="float8") if bits == 8 else layout(group=128, shift="zeros")
     weight = Packed.empty(chosen, rows, None, torch.device("cuda"))
