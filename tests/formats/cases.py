@@ -48,6 +48,7 @@ GPTQMODEL = {
     "8-bit per-channel": Case({"bits": 8, **PER_CHANNEL}),
     "8-bit asymmetric act-order": Case({"bits": 8, "group_size": 128, "sym": False, "desc_act": True}),
     "overrides and head": Case({"bits": 4, "group_size": 128, "dynamic": GPTQ_OVERRIDES, "lm_head": True}),
+    "experts in act-order": Case({"bits": 4, "group_size": 64, "sym": False, "desc_act": True}, "mixtral"),
     "awq": Case({"method": "awq", "group_size": 128, "sym": False}),
     "qqq": Case({"method": "qqq", "group_size": 128}),
     "qqq per-channel": Case({"method": "qqq", "group_size": -1}),
@@ -65,6 +66,7 @@ AUTOGPTQ = {
 AUTOAWQ = {
     "gemm": Case({"q_group_size": 128}),
     "gemm with biases and exceptions": Case({"q_group_size": 32, "modules_to_not_convert": ["k_proj"]}, "qwen2"),
+    "experts": Case({"q_group_size": 128, "modules_to_not_convert": ["gate"]}, "mixtral"),
     "real": Case({"q_group_size": 64}, "smol"),
 }
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.formats.tools import TOOLS, environment, run
+from tests.formats.tools import HERE, TOOLS, environment, run
 from tests.support.server import eventually
 
 BUILD = "llama.cpp=9222=cpu*"
@@ -52,6 +52,11 @@ def source():
 def convert(folder, path, kind):
     run(environment("gguf"), source() / "convert_hf_to_gguf.py", folder, "--outtype", kind, "--outfile", path)
     return path
+
+
+def convert_tiny(folders):
+    """Each folder gets a model.gguf, with a vocabulary that the converter would not recognise."""
+    run(environment("gguf"), HERE / "writers" / "tiny_gguf.py", source(), *folders)
 
 
 def quantize(path, kind):

@@ -124,7 +124,7 @@ def test_logits_match_llama_cpps(family, kind, converted):
         assert [ours[other["id"]] for other in step] == pytest.approx(
             [other["logprob"] for other in step], abs=tolerance
         )
-    assert kind.endswith("F16") or engine.description.memory.weights < 1.15 * path.stat().st_size
+    assert kind.endswith("F16") or engine.description.ranks[0].memory.weights < 1.15 * path.stat().st_size
 
 
 def test_the_parts_that_its_tool_splits_are_the_model(converted, tmp_path):
@@ -134,12 +134,15 @@ def test_the_parts_that_its_tool_splits_are_the_model(converted, tmp_path):
     assert same_weights(weights_of(load(tmp_path)[1]), weights_of(load(path)[1]))
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_random_checkpoints_have_its_mix_of_types_and_run_in_it(tied, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("tied", "experts"), [(False, False), (True, False), (False, True)])
+def test_random_checkpoints_have_its_mix_of_types_and_run_in_it(tied, experts, tmp_path, monkeypatch):
     def types(path):
         return {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
 
     deep = {"num_hidden_layers": 32, "vocab_size": 512, "tie_word_embeddings": tied}
+    if experts:
+        deep |= {"model_type": "qwen3_moe", "num_hidden_layers": 8, "moe_intermediate_size": 256}
+        deep |= {"num_experts": 4, "num_experts_per_tok": 2}
     monkeypatch.setitem(SHAPES, "deep", SHAPES["tiny"] | deep)
     for kind in ("Q8_0", "Q4_K_M"):
         write_checkpoint("deep", tmp_path / kind, kind.lower())

@@ -2,6 +2,7 @@
 
 import random
 
+import gguf
 import pytest
 
 from cypris.text.detokenizer import detokenize
@@ -13,6 +14,7 @@ from tests.formats.llama_cpp import source, tokenize
 pytestmark = pytest.mark.formats
 
 NAMES = ["llama-spm", "llama-bpe", "qwen2", "gpt-2", "command-r", "deepseek-coder", "mpt", "refact", "starcoder"]
+NAMES += ["phi-3", "deepseek-llm"]
 PIECES = [
     *(" " * length for length in (1, 1, 1, 2, 3, 7, 16, 17, 40)),
     *("\n", "\n\n", "\r\n", "\t", ".", "...", "====", "'s", "'LL", "/", "1", "2024", "1234567"),
@@ -33,18 +35,38 @@ def test_its_own_cases(name):
     assert [detokenize(Spellings(tokenizer), tokens) for tokens in expected] == texts
 
 
-def assert_agrees_on_a_mixed_text(path):
+def assert_agrees_on_a_mixed_text(path, *markers):
     tokenizer, settings = Vocabulary(read_header(path)[0]).build()
-    text = "".join(random.Random(0).choices([*PIECES, settings["bos_token"], settings["eos_token"]], k=5000))
+    text = "".join(random.Random(0).choices([*PIECES, *markers, settings["bos_token"], settings["eos_token"]], k=5000))
     assert tokenizer.encode(text).ids == tokenize(path, text)
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2"])
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "deepseek-llm"])
 def test_a_long_text_with_control_tokens(name):
     assert_agrees_on_a_mixed_text(shipped(name))
 
 
-@pytest.mark.parametrize("name", ["tekken", "smollm", "dbrx", "megrez", "default"])
+def test_phi_3s_markers_swallow_blanks():
+    assert_agrees_on_a_mixed_text(shipped("phi-3"), "<|user|>", "<|end|>", "</s>")
+
+
+def test_gemmas_way_with_sentencepiece(tmp_path):
+    """It puts no space before a text, and has runs of blanks as tokens that are matched whole."""
+    values = read_header(shipped("llama-spm"))[0].values
+    added = {"<start_of_turn>": 3, "<end_of_turn>": 3, "\n": 4, "\n\n": 4, "  ": 4, "   ": 4, "<table>": 4}
+    writer = gguf.GGUFWriter(path := tmp_path / "gemma.gguf", "gemma2")
+    writer.add_tokenizer_model("llama")
+    writer.add_add_space_prefix(False)
+    writer.add_token_list([*values["tokenizer.ggml.tokens"], *added])
+    writer.add_token_types([*values["tokenizer.ggml.token_type"], *added.values()])
+    writer.add_token_scores(values["tokenizer.ggml.scores"] + [-1000.0] * len(added))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert_agrees_on_a_mixed_text(path, *added)
+
+
+@pytest.mark.parametrize("name", ["tekken", "smollm", "dbrx", "megrez", "default", "gpt-4o", "deepseek-v3"])
 def test_splittings_that_it_ships_no_vocabulary_for(name, tmp_path):
     old, new = (len(text).to_bytes(8, "little") + text.encode() for text in ("llama-bpe", name))
     (path := tmp_path / "renamed.gguf").write_bytes(shipped("llama-bpe").read_bytes().replace(old, new))

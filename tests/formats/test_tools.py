@@ -11,10 +11,13 @@ import pytest
 import torch
 import transformers
 
+from cypris_kernels.packed.layout import Packed
 from cypris_proto.sampling import Sampling
-from cypris_workers.layers.parameters import matrices
+from cypris_workers.layers.parameters import MatrixBank
 from tests.formats.cases import SUITES
 from tests.formats.sources import VOCAB, Source, source
+from tests.support.forecast import outline
+from tests.support.loaded import matrices
 from tests.support.local_engine import LocalEngine
 from tests.support.models import reference_logprobs
 from tests.support.server import Server
@@ -91,9 +94,18 @@ def test_weights_stay_packed_and_run_in_the_models_own_type(name, written):
     files = [path for path in checkpoint.folder.iterdir() if path.suffix in (".safetensors", ".bin")]
     resident = sum(weight.nbytes for weight in [*engine.model.parameters(), *matrices(engine.model)])
     assert resident < 1.15 * sum(path.stat().st_size for path in files)
+    banks = [layer for layer in engine.model.modules() if isinstance(layer, MatrixBank)]
+    assert all(isinstance(weight, Packed) for bank in banks for weight in bank.stack)
     if name not in REAL:  # Those go through the server.
         (result,) = engine.generate([checkpoint.tokens], 0, SCORED)
         assert rms(result.errors_against(checkpoint.exact)) < ROUNDING[engine.description.dtype]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_config_alone_tells_the_weights_bytes(name, written):
+    folder = written(name).folder
+    real, assumed = (outline(path).model.ranks[0].memory.weights for path in (folder, folder / "config.json"))
+    assert assumed == pytest.approx(real, rel=0.01)
 
 
 @pytest.mark.parametrize("name", REAL)

@@ -1,13 +1,18 @@
 """Models of transformers as GGUF files, through the gguf library's writer and its table of names."""
 
 import json
+import random
 
 import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from cypris_proto.sampling import Sampling
 from cypris_workers.random_checkpoint.tokenizer import CHAT_TEMPLATE, make_tokens
+from tests.support.gguf_families import ARCHITECTURES, head_size, keys_of, tensors_of
+from tests.support.local_engine import LocalEngine, RanksEngine
+from tests.support.models import VOCAB, reference_logprobs
 
 # The library reads these types but does not write them. Where a block has its float16 scales, and their usual size:
 DRAWN = {
@@ -19,7 +24,8 @@ DRAWN = {
     Type.IQ4_NL: ((0,), 5e-4),
     Type.IQ4_XS: ((0,), 3e-5),
 }
-BLOCK_TYPES = [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0, *DRAWN]
+BLOCK_TYPES = [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0, Type.MXFP4, *DRAWN]
+NEVER_QUANTIZED = ("_norm", "gate_inp", "position_embd", "ssm_a", "ssm_conv1d", ".bias")
 
 
 def encode(weight, kind):
@@ -30,7 +36,7 @@ def encode(weight, kind):
     blocks = rng.integers(0, 256, (weight.size // length, size), dtype=np.uint8)
     for place in places:
         blocks.view(np.float16)[:, place // 2] = rng.normal(0, usual, len(blocks))
-    return blocks.reshape(len(weight), -1)
+    return blocks.reshape(*weight.shape[:-1], -1)
 
 
 def word_vocabulary(size):
@@ -67,25 +73,14 @@ def write_gguf(path, model, types=lambda key: Type.F32, metadata=None, tensors=N
     `types` gives each matrix's type. A value of `tensors` is an array, or one and its type. `options` go to the writer.
     """
     config = model.config
-    name = "llama" if config.model_type == "mistral" else config.model_type
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    values = {
-        f"{name}.block_count": config.num_hidden_layers,
-        f"{name}.context_length": config.max_position_embeddings,
-        f"{name}.embedding_length": config.hidden_size,
-        f"{name}.feed_forward_length": config.intermediate_size,
-        f"{name}.attention.head_count": config.num_attention_heads,
-        f"{name}.attention.head_count_kv": config.num_key_value_heads,
-        f"{name}.attention.key_length": head,
-        f"{name}.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        f"{name}.rope.freq_base": float(config.rope_parameters["rope_theta"]),
-    }
+    name = ARCHITECTURES.get(config.model_type, config.model_type)
+    values = {f"{name}.{key}": value for key, value in keys_of(config).items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, name, **options)
     for key, value in (values | word_vocabulary(config.vocab_size) | (metadata or {})).items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for key, value in (dict(_encode_model(model, name, head, types)) | (tensors or {})).items():
+    for key, value in (dict(encode_model(model, types)) | (tensors or {})).items():
         if value is not None:
             data, kind = value if isinstance(value, tuple) else (value, None)
             writer.add_tensor(key, data, raw_dtype=kind)
@@ -96,14 +91,27 @@ def write_gguf(path, model, types=lambda key: Type.F32, metadata=None, tensors=N
     return path
 
 
+def largest_error(path, reference, ranks=1, **options):
+    """Among the log-probabilities of a prompt and a few tokens after it. `reference` is a model of transformers."""
+    prompt = random.Random(0).choices(range(VOCAB), k=100)
+    scored, options = Sampling(temperature=0, logprobs=VOCAB, prompt_logprobs=VOCAB), options | {"dtype": "float32"}
+    engine = RanksEngine(path, ranks, **options) if ranks > 1 else LocalEngine(path, **options)
+    (result,) = engine.generate([prompt], 4, scored)
+    return result.errors_against(reference_logprobs(reference, result.tokens)).abs().max()
+
+
 @torch.no_grad()
-def _encode_model(model, architecture, head, types):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], model.config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
+def encode_model(model, types=lambda key: Type.F32):
+    """Each tensor's key, and its data and type."""
+    config = model.config
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+    (number,) = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    for name, tensor in tensors_of(model):
         key = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        kind = types(key) if parameter.dim() == 2 else Type.F32
-        data = encode(parameter.numpy(), kind)
-        parameter.copy_(torch.from_numpy(gguf.dequantize(data, kind)))
+        kind = types(key) if tensor.dim() > 1 and not any(part in key for part in NEVER_QUANTIZED) else Type.F32
+        data = encode(tensor.contiguous().numpy(), kind)
+        tensor.copy_(torch.from_numpy(gguf.dequantize(data, kind)))
         if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
-            data = data.reshape(-1, 2, head // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
+            data = data.reshape(-1, 2, head_size(config) // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
         yield key, (data, kind)

@@ -4,25 +4,49 @@ import torch
 
 from cypris_kernels.packed.layout import Packed
 from cypris_kernels.packed.reference import dequantize_reference
-from cypris_proto.config import ModelConfig
-from cypris_workers.layers.parameters import checkpoint_tensors
+from cypris_proto.config import EngineConfig, ModelConfig, ParallelConfig
+from cypris_workers.checkpoint.opening import open_checkpoint
+from cypris_workers.device import choose_device, describe_device, describe_host
+from cypris_workers.layers.parameters import PackedBank, checkpoint_tensors, matrix_layers
 from cypris_workers.loader import Loader
+from cypris_workers.parallel.peers import Peers
+
+
+def open_loader(model, peers=None, **options):
+    """`options` are those of the model and of the engine."""
+    engine = {name: options.pop(name) for name in EngineConfig.__struct_fields__ if name in options}
+    config = ModelConfig(model=str(model), **options)
+    peers = peers or Peers(ParallelConfig(), 0)
+    return Loader(open_checkpoint(config), config, EngineConfig(**engine), peers, choose_device(config))
+
+
+def describe(loader):
+    return loader.describe(describe_device(loader.device), describe_host())
 
 
 def load(model, **options):
     """The description, and the filled model."""
-    loader = Loader(ModelConfig(model=str(model), **options))
-    description, filled = loader.describe(), loader.allocate()
+    loader = open_loader(model, **options)
+    loader.text()
+    description, filled = describe(loader), loader.allocate()
     loader.fill()
+    loader.finish()
     return description, filled
+
+
+def matrices(model):
+    return [weight for layer in matrix_layers(model).values() for weight in layer.stack]
 
 
 def weights_of(model):
     """By their checkpoint names, on the CPU. Packed ones are dequantized to float32."""
-    return {
-        name: (dequantize_reference(weight) if isinstance(weight, Packed) else weight).cpu()
-        for name, weight in checkpoint_tensors(model)
-    }
+
+    def plain(weight):
+        if isinstance(weight, PackedBank):
+            return torch.stack([plain(weight[expert]) for expert in range(len(weight))])
+        return (dequantize_reference(weight) if isinstance(weight, Packed) else weight).cpu()
+
+    return {name: plain(weight) for name, weight in checkpoint_tensors(model)}
 
 
 def same_weights(one, other):

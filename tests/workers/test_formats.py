@@ -11,21 +11,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cypris_kernels.packed.layout import Packed
-from cypris_proto.config import ModelConfig
 from cypris_proto.description import Sizes
 from cypris_proto.errors import StartupError
 from cypris_proto.sampling import Sampling
 from cypris_workers.formats import quantized
-from cypris_workers.layers.parameters import matrices
-from cypris_workers.loader import EMBEDDING, HEAD, Loader
 from tests.support import packers
-from tests.support.loaded import load, same_weights, weights_of
-from tests.support.local_engine import LocalEngine
+from tests.support.loaded import load, matrices, open_loader, same_weights, weights_of
+from tests.support.local_engine import LocalEngine, RanksEngine
 from tests.support.models import VOCAB, edit_json, edit_tensors, reference_logprobs
 from tests.support.packers import EVEN, ODD, awq, bitsandbytes, eight_bits, gptq, pack_quantized, write_quantized
 
 FP8, INT8, WHOLE = torch.float8_e4m3fn, torch.int8, (None, None)
-DOWN = "model.layers.1.mlp.down_proj"
+EMBEDDING, HEAD, DOWN = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.down_proj"
 SIZES = Sizes(max_model_len=64, rows=1, step_tokens=16, page_size=16, pages=8)
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 ASYMMETRIC = GPTQ | {"sym": False}
@@ -147,15 +144,23 @@ def test_weights_are_those_of_the_file_and_stay_packed(case, tmp_path):
     expected = dict(write(tmp_path, case).named_parameters())
     description, model = load(tmp_path)
     torch.testing.assert_close(weights_of(model), expected, rtol=1e-6, atol=0, check_dtype=False)
-    assert description.memory.weights == sum(part.nbytes for part in [*model.parameters(), *matrices(model)])
+    held = sum(part.nbytes for part in [*model.parameters(), *matrices(model)])
+    assert held <= description.ranks[0].memory.weights < held + 2**13  # Alignment.
     if not case.endswith(PADDED):
-        assert description.memory.weights < 1.15 * (tmp_path / "model.safetensors").stat().st_size
+        assert description.ranks[0].memory.weights < 1.15 * (tmp_path / "model.safetensors").stat().st_size
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match_transformers(case, tmp_path):
     reference = write(tmp_path, case)
     assert_logits_match(LocalEngine(tmp_path, SIZES, graphs=False, dtype="float32"), reference)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_transformers_on_three_ranks(case, tmp_path):
+    """Two of them share a KV head, and cuts fall inside groups and words."""
+    reference = write(tmp_path, case)
+    assert_logits_match(RanksEngine(tmp_path, 3, sizes=SIZES, dtype="float32"), reference)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +177,7 @@ def test_logits_match_transformers(case, tmp_path):
 )
 def test_parts_are_fused_and_zeros_and_orders_kept_only_if_needed(case, rows, plain_layout, tmp_path):
     write(tmp_path, case)
-    stack = load(tmp_path)[1].model.layers[0].self_attn.qkv_proj.stack
+    stack = load(tmp_path)[1].model.layers["0"].self_attn.qkv_proj.stack
     assert [len(matrix) for matrix in stack] == rows
     assert {(matrix.order is None, matrix.shifts is None) for matrix in stack} == {(plain_layout, plain_layout)}
 
@@ -191,7 +196,7 @@ def test_parts_are_fused_and_zeros_and_orders_kept_only_if_needed(case, rows, pl
 )
 def test_only_schemes_made_for_it_allow_eight_bit_activations(case, peaks, tmp_path):
     write(tmp_path, case)
-    assert [matrix.layout.activation_peak for matrix in packed_in(load(tmp_path)[1].model.layers[1])] == peaks
+    assert [matrix.layout.activation_peak for matrix in packed_in(load(tmp_path)[1].model.layers["1"])] == peaks
 
 
 @pytest.mark.parametrize(
@@ -298,7 +303,7 @@ def test_each_tensor_of_a_layer_is_named_if_missing_or_misshapen(case, tmp_path)
         for replacement in wrong:
             edit_tensors(tmp_path, tensors | {name: replacement})
             with pytest.raises(StartupError, match=rf"model\.safetensors lacks {name}$|{name} in model\.safetensors"):
-                Loader(ModelConfig(model=str(tmp_path)))
+                open_loader(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -323,7 +328,7 @@ def test_wrong_tensors_are_named(case, suffix, tensor, cause, tmp_path):
     write(tmp_path, case)
     edit_tensors(tmp_path, {f"{DOWN}.{suffix}": tensor})
     with pytest.raises(StartupError, match=cause.format(f"{DOWN}.{suffix}")):
-        Loader(ModelConfig(model=str(tmp_path)))
+        open_loader(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -344,7 +349,7 @@ def test_wrong_tensors_are_named(case, suffix, tensor, cause, tmp_path):
 def test_what_is_not_implemented_is_refused_by_name(settings, cause, tmp_path):
     write_quantized(tmp_path, gptq(), settings)
     with pytest.raises(StartupError, match=cause):
-        Loader(ModelConfig(model=str(tmp_path)))
+        open_loader(tmp_path)
 
 
 @pytest.mark.parametrize(("settings", "options"), [(GPTQ, {}), (None, {"quantization": "fp8"})])

@@ -11,31 +11,25 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from cypris_proto.errors import StartupError
-from cypris_proto.sampling import Sampling
 from cypris_workers.formats import quantized
-from tests.support.gguf_files import BLOCK_TYPES, write_gguf
+from tests.support.gguf_files import BLOCK_TYPES, encode_model, largest_error, write_gguf
 from tests.support.loaded import load, weights_of
-from tests.support.local_engine import LocalEngine
-from tests.support.models import VOCAB, reference_logprobs, write_tiny_model
+from tests.support.models import write_tiny_model
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
 FLATTENED = (Type.Q4_K, Type.Q5_K, Type.IQ4_XS)  # The product of their two scales is rounded to float16.
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 LINEAR = {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}}
+OLD_LINEAR = {"llama.rope.scaling.type": None, "llama.rope.scaling.factor": None, "llama.rope.scale_linear": 3.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8}
-YARN_KEYS = {"type": "yarn", "factor": 4.0, "original_context_length": 128, "yarn_beta_fast": 8.0}
 DOWN = "blk.1.ffn_down.weight"
 
 FAMILIES = {
     "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}, {}),
-    "llama, linear rope": ("llama", LINEAR, {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 3.0}),
-    "llama, linear rope by its old key": ("llama", LINEAR, {"llama.rope.scale_linear": 3.0}),
+    "llama, linear rope": ("llama", LINEAR, {}),
+    "llama, linear rope by its old key": ("llama", LINEAR, OLD_LINEAR),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}, {}),
-    "qwen2, yarn": (
-        "qwen2",
-        {"rope_parameters": YARN},
-        {"qwen2.attention.key_length": None} | {f"qwen2.rope.scaling.{key}": v for key, v in YARN_KEYS.items()},
-    ),
+    "qwen2, yarn": ("qwen2", {"rope_parameters": YARN}, {"qwen2.attention.key_length": None}),
     "qwen3": ("qwen3", {"head_dim": 32}, {}),
 }
 
@@ -43,13 +37,6 @@ FAMILIES = {
 @pytest.fixture
 def model(tmp_path):
     return write_tiny_model(tmp_path / "original")
-
-
-def largest_error(path, reference):
-    prompt = random.Random(0).choices(range(VOCAB), k=100)
-    scored = Sampling(temperature=0, logprobs=VOCAB, prompt_logprobs=VOCAB)
-    (result,) = LocalEngine(path, dtype="float32").generate([prompt], 4, scored)
-    return result.errors_against(reference_logprobs(reference, result.tokens)).abs().max()
 
 
 @pytest.mark.parametrize("kind", [*BLOCK_TYPES, Type.F16, Type.BF16, Type.F32], ids=lambda kind: kind.name)
@@ -60,12 +47,21 @@ def test_each_type_gives_the_librarys_weights_and_keeps_its_size(kind, tmp_path,
     description, model = load(path, dtype={Type.F32: "float32"}.get(kind, "auto"))
 
     assert description.dtype == {Type.BF16: "bfloat16", Type.F32: "float32"}.get(kind, "float16")
-    assert description.memory.weights < 1.15 * path.stat().st_size
+    assert description.ranks[0].memory.weights < 1.15 * path.stat().st_size
     weights = weights_of(model)
     for name, expected in reference.named_parameters():
         if expected.dim() == 2:
             error = (weights[name] - expected).abs().max() / expected.abs().max()
             assert error <= (1e-3 if kind in FLATTENED else 1e-6), name
+
+
+@pytest.mark.parametrize("kind", [*BLOCK_TYPES, Type.F16], ids=lambda kind: kind.name)
+def test_each_type_is_cut_inside_its_blocks(kind, tmp_path):
+    """Five ranks have one or two heads of 96, or of 24, which also cuts the runs of 16 that share a step."""
+    heads = {"head_dim": 24, "num_attention_heads": 32} if kind in (Type.Q2_K, Type.Q3_K) else {"head_dim": 96}
+    reference = write_tiny_model(tmp_path, **{"num_attention_heads": 8, "num_hidden_layers": 1} | heads | WIDE)
+    path = write_gguf(tmp_path / "model.gguf", reference, lambda key: kind)
+    assert largest_error(path, reference, ranks=5) < (2e-2 if kind in FLATTENED else 2e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -86,6 +82,19 @@ def test_a_llama_may_have_biases_on_q_k_and_v_alone(tmp_path):
     reference = write_tiny_model(tmp_path, attention_bias=True, num_hidden_layers=1)
     reference.model.layers[0].self_attn.o_proj.bias = None
     assert largest_error(write_gguf(tmp_path / "model.gguf", reference), reference) < 1e-3
+
+
+def test_q_k_and_v_may_be_one_tensor(tmp_path):
+    def types(key):
+        return Type.Q8_0
+
+    reference = write_tiny_model(tmp_path, attention_bias=True, num_hidden_layers=1)
+    encoded, tensors = dict(encode_model(reference, types)), {}
+    for suffix in ("weight", "bias"):
+        keys = [f"blk.0.attn_{part}.{suffix}" for part in "qkv"]
+        joined = np.concatenate([encoded[key][0] for key in keys]), encoded[keys[0]][1]
+        tensors |= dict.fromkeys(keys) | {f"blk.0.attn_qkv.{suffix}": joined}
+    assert largest_error(write_gguf(tmp_path / "model.gguf", reference, types, tensors=tensors), reference) < 1e-3
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -119,9 +128,9 @@ def test_wrong_tensors_are_named(model, tensors, cause, tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"general.architecture": "gemma2"}, "the architecture 'gemma2'"),
+        ({"general.architecture": "persimmon"}, "the architecture 'persimmon'; .* llama, .*gemma2, .*jamba"),
         ({"general.type": "adapter"}, "is not a model"),
-        ({"llama.expert_count": 8}, "a mixture of 8 experts"),
+        ({"llama.expert_count": 8}, "lacks llama.expert_used_count"),
         ({"llama.block_count": 10**7}, "claims 10000000 layers"),
         ({"llama.embedding_length": None}, "lacks llama.embedding_length"),
         ({"llama.feed_forward_length": [128, 64]}, "llama.feed_forward_length in .* is not valid"),

@@ -11,7 +11,7 @@ from cypris_workers.checkpoint.gguf import find_gguf
 from cypris_workers.checkpoint.gguf.locate import locate
 from tests.support.gguf_files import write_gguf
 from tests.support.loaded import load, same_weights, weights_of
-from tests.support.mock_hub import downloads, mock_hub
+from tests.support.mock_hub import downloads, mock_hub, use_hub
 from tests.support.models import write_tiny_model
 
 PARTS = [f"Q8_0/m-Q8_0-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
@@ -40,13 +40,7 @@ def is_the_model(root):
 @pytest.fixture
 def hub(root, tmp_path, monkeypatch):
     with mock_hub(root) as server:
-        # What HF_ENDPOINT and HF_HUB_CACHE set when the library is imported.
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        use_hub(server, tmp_path / "cache", monkeypatch)
         yield server
 
 

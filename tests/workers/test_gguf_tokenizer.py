@@ -4,11 +4,10 @@ import pytest
 
 from cypris.text.detokenizer import detokenize
 from cypris.text.prompts import PromptBuilder
-from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-from cypris_workers.loader import Loader
 from cypris_workers.random_checkpoint.tokenizer import make_tokens
 from tests.support.gguf_files import write_gguf
+from tests.support.loaded import open_loader
 from tests.support.models import write_tiny_model
 
 NORMAL, UNKNOWN, CONTROL, USER, UNUSED, BYTE = range(1, 7)
@@ -24,7 +23,7 @@ def text_of(tmp_path_factory):
     def text_of(keys, others=None, **options):
         metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | (others or {})
         path = write_gguf(folder / "model.gguf", model, metadata=metadata)
-        return Loader(ModelConfig(model=str(path), **options)).describe().text
+        return open_loader(path, **options).text()
 
     text_of.original = str(folder)
     return text_of
@@ -47,6 +46,21 @@ def test_every_end_token_ends(text_of):
     added = {"<|eot_id|>": CONTROL, "<|im_end|>": USER, "<eos>": NORMAL, "<turn>": CONTROL, "<message>": CONTROL}
     text = text_of(byte_level(added, eot_token_id=261, eom_token_id=262, fim_pad_token_id=10**6))
     assert text.end_tokens == [1, 258, 259, 261, 262]
+
+
+@pytest.mark.parametrize(
+    ("added", "ends"),
+    [
+        ({"<|end|>": CONTROL, "<|user|>": CONTROL}, ["<|end|>"]),
+        (dict.fromkeys(("<|end|>", "<|return|>", "<|call|>", "<|start|>"), CONTROL), ["<|return|>", "<|call|>"]),
+        ({"<start_of_turn>": CONTROL, "<end_of_turn>": CONTROL, "</s>": USER}, ["<end_of_turn>"]),
+    ],
+    ids=["phi-3", "harmony", "gemma"],
+)
+def test_a_marker_ends_only_in_the_families_where_it_is_an_end(text_of, added, ends):
+    keys = byte_level(added)
+    keys["tokens"][1] = "<eos>"
+    assert [keys["tokens"][token] for token in text_of(keys).end_tokens] == ["<eos>", *ends]
 
 
 @pytest.mark.parametrize(

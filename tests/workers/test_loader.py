@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint import stored
-from cypris_workers.loader import EMBEDDING, HEAD, Loader
-from tests.support.loaded import load, same_weights, weights_of
+from tests.support.loaded import load, open_loader, same_weights, weights_of
 from tests.support.models import edit_json, edit_tensors, write_tiny_model
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -69,10 +69,18 @@ def test_a_file_that_is_cut_short_is_named(folder, name):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows(folder, encoding):
     (folder / "chat_template.jinja").write_text("{{ messages }}\né")
-    expected, _ = opened(folder)
+    expected = open_loader(folder).text()
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_text(path.read_text() + "\n\n" * (path.suffix == ".json"), encoding, newline="\r\n")
-    assert opened(folder)[0].text == expected.text
+    assert opened(folder) and open_loader(folder).text() == expected
+
+
+def test_the_template_named_tool_use_comes_along(folder):
+    named = [{"name": name, "template": f"{{{{ '{name}' }}}}"} for name in ("rag", "tool_use", "default")]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+    files = open_loader(folder).text().tokenizer
+    assert (files.chat_template, files.tool_template) == ("{{ 'default' }}", "{{ 'tool_use' }}")
+    assert open_loader(folder, chat_template="{{ 1 }}").text().tokenizer.tool_template is None
 
 
 def test_shards_stale_buffers_and_other_formats_beside_them(folder, tmp_path_factory):
@@ -166,10 +174,11 @@ def test_a_pickle_that_has_code_or_is_cut_short_is_refused(folder):
 def test_no_file_stays_mapped(folder, file):
     if file.endswith(".bin"):
         torch.save(without_safetensors(folder), folder / file)
-    loader = Loader(ModelConfig(model=str(folder), device="cpu"))
+    loader = open_loader(folder, device="cpu")
     assert str(folder) not in Path("/proc/self/maps").read_text()
     loader.allocate()
     loader.fill()
+    loader.finish()
     assert str(folder) not in Path("/proc/self/maps").read_text()
 
 
@@ -194,7 +203,7 @@ def test_dummy_weights_need_no_file_and_follow_the_seed(folder):
 def test_end_tokens_are_the_union_and_sampling_defaults_are_inherited(folder):
     edit_json(folder / "config.json", eos_token_id=7)
     edit_json(folder / "generation_config.json", eos_token_id=[8, 9], temperature=0.6, top_k=None, repetition_penalty=0)
-    text = opened(folder)[0].text
+    text = open_loader(folder).text()
     assert (text.end_tokens, text.sampling_defaults) == ([1, 7, 8, 9], {"temperature": 0.6})
 
 
@@ -206,4 +215,4 @@ def test_a_tokenizer_without_tokenizer_json_is_converted(folder):
     (folder / "vocab.json").write_text(json.dumps(vocabulary))
     (folder / "merges.txt").write_text("#version: 0.2\n")
     edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
-    assert json.loads(opened(folder)[0].text.tokenizer.definition)["model"]["vocab"] == vocabulary
+    assert json.loads(open_loader(folder).text().tokenizer.definition)["model"]["vocab"] == vocabulary

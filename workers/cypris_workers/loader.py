@@ -1,72 +1,137 @@
-"""Opens a model without allocating it, describes it, and loads it once the core has found that it fits."""
+"""Opens a rank's share of a model without allocating it, describes it, and loads it once it is known to fit."""
 
+import logging
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from cypris_kernels.packed.layout import Packed
-from cypris_proto.config import ModelConfig
-from cypris_proto.description import LayerGroup, ModelDescription
+from cypris_proto.config import EngineConfig, ModelConfig
+from cypris_proto.description import Device, ModelDescription, RankDescription, TextInterface
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.base import Checkpoint, Shapes, Weights
-from cypris_workers.checkpoint.files import Repository
-from cypris_workers.checkpoint.folder import SUFFIXES, Folder
-from cypris_workers.checkpoint.gguf import Gguf, find_gguf
+from cypris_workers.checkpoint.banks import Matched, form_of
+from cypris_workers.checkpoint.base import Checkpoint
+from cypris_workers.checkpoint.cache_scales import read_cache_scales
+from cypris_workers.checkpoint.gguf import Gguf
+from cypris_workers.checkpoint.matching import Whole, match_weights
 from cypris_workers.checkpoint.stored import Stored, type_name
-from cypris_workers.checkpoint.weights import check_tensors, draw_tensors, load_tensors
-from cypris_workers.device import choose_device, choose_dtype, describe_device
+from cypris_workers.checkpoint.weights import draw_tensors, load_tensors
+from cypris_workers.device import choose_dtype
 from cypris_workers.formats.hints import hint_of, log_hints, log_weights, quantize_plain
-from cypris_workers.formats.quantized import Quantized
-from cypris_workers.layers.parameters import checkpoint_tensors, matrices, place
-from cypris_workers.models.config import parse_config
-from cypris_workers.models.llama import CausalLM
-from cypris_workers.runner.kv_store import group_layers
+from cypris_workers.layers.costs import costs_of
+from cypris_workers.layers.placement import Placement
+from cypris_workers.layers.rotary import Rotary
+from cypris_workers.layers.splitting import take_share
+from cypris_workers.models.causal_lm import Model
+from cypris_workers.models.config import DecoderConfig
+from cypris_workers.models.families import read_family
+from cypris_workers.parallel.peers import Peers
+from cypris_workers.parallel.shares import share_of
+from cypris_workers.runner.kv_store import CACHE_TYPES
 from cypris_workers.runner.memory import memory_needs
+from cypris_workers.runner.setup import Setup
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+log = logging.getLogger(__name__)
 
 
 class Loader:
-    def __init__(self, options: ModelConfig) -> None:
-        self._options = options
-        self._checkpoint = _open_checkpoint(options)
-        self.config = parse_config(self._checkpoint.config, options)
-        self.device = choose_device(options)
-        self._model = CausalLM(self.config)
-        self._weights = self._read_headers()
-        self.dtype = choose_dtype(options, self._own_dtype(), self.device)
-        self._place(torch.device("meta"))
-        log_weights(self._model, self._weights, self.dtype)
+    """Touches no device before `allocate`, so that it can describe a rank for a card that is not there."""
 
-    def describe(self) -> ModelDescription:
-        resident: list[Tensor | Packed] = [*self._model.parameters(), *matrices(self._model)]
-        weight_bytes = sum(weight.nbytes for weight in resident)
-        return ModelDescription(
-            architecture=self.config.architecture,
-            dtype=type_name(self.dtype),
-            default_length=self.config.rotary.default_length,
-            longest_length=self.config.rotary.longest_length,
-            layer_groups=[LayerGroup(self.config.windows[layers[0]]) for layers in group_layers(self.config.windows)],
-            text=self._checkpoint.text(self._options, self.config.vocab_size),
-            device=describe_device(self.device),
-            memory=memory_needs(self.config, weight_bytes, self.dtype, self.device),
+    def __init__(
+        self, checkpoint: Checkpoint, options: ModelConfig, engine: EngineConfig, peers: Peers, device: torch.device
+    ) -> None:
+        self._checkpoint, self._options, self._engine = checkpoint, options, engine
+        self.peers, self.device, self._speaks = peers, device, peers.rank == 0
+        self._family = read_family(checkpoint.config, quietly=not self._speaks)
+        self._whole = Whole.of(self._family, self._reach_length(self._family.decoder(options)))
+        self._share = share_of(self._config, peers)
+        whole = self._read_headers()
+        self._dtype = choose_dtype(options, self._own_dtype(whole), self._config.narrowed_dtype, device)
+        self._cache_scales = None
+        if engine.kv_cache_dtype in CACHE_TYPES:
+            self._cache_scales = read_cache_scales(whole, self._config, quietly=not self._speaks)
+
+        self._model = self._family.build(self._config, self._share.layers)
+        self._weights = take_share(self._model, whole, self._share, peers)
+        self._placement = Placement(self._model, self._model.trunk(), self._dtype, self._bytes_to_offload())
+        if self._speaks:
+            title = "Weights" if peers.config.ranks == 1 else "Weights of the first rank"
+            log_weights(title, self._model, self._weights, self._dtype)
+
+    @property
+    def _config(self) -> DecoderConfig:
+        return self._whole.config
+
+    @property
+    def setup(self) -> Setup:
+        """It depends on the peers' links. Offloaded weights make a step wait for the bus, so no graph would help."""
+        eager = self._engine.enforce_eager or self._placement.host_bytes or not self.peers.links.nccl
+        return Setup(
+            config=self._config,
+            share=self._share,
+            peers=self.peers,
+            device=self.device,
+            dtype=self._dtype,
+            cache_dtype=CACHE_TYPES.get(self._engine.kv_cache_dtype, self._dtype),
+            cache_scales=self._cache_scales,
+            graphs=self.device.type == "cuda" and self._model.is_capturable and not eager,
+            costs=costs_of(self._model, self._dtype),
         )
 
-    def allocate(self) -> CausalLM:
-        """The model on its device. It can run, but computes noise until `fill` has returned."""
-        self._place(self.device)
+    def describe(self, device: Device, host: Device) -> ModelDescription:
+        config, memory = self._config, memory_needs(self.setup, self._placement, self._engine)
+        return ModelDescription(
+            architecture=config.architecture,
+            dtype=type_name(self._dtype),
+            default_length=config.rotary.default_length,
+            longest_length=config.rotary.longest_length,
+            layer_groups=self.setup.grouping.groups,
+            ranks=[RankDescription(self._share.in_words(config), device, host, memory)],
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            parameters=self._whole.parameters,
+        )
+
+    def text(self) -> TextInterface:
+        return self._checkpoint.text(self._options, self._config.vocab_size)
+
+    def allocate(self) -> Model:
+        """The model on its device. It can run, but computes noise until `fill` and then `finish` have returned."""
+        self._placement.place(self.device)
         return self._model
 
     def fill(self) -> None:
         if self._options.load_format == "dummy":
-            draw_tensors(self._model, self._options.seed or 0)
+            draw_tensors(self._model, self._options.seed or 0, self.peers.index)
         else:
-            load_tensors(self._model, self._weights)
-            torch.cuda.empty_cache()  # What unpacking used.
+            load_tensors(self._model, self._weights, self.device)
 
-    def _read_headers(self) -> Weights:
-        """One source for each of the model's tensors, unless they are to be drawn."""
+    def finish(self) -> None:
+        self._weights = {}
+        self._placement.finish()
+
+    def _reach_length(self, config: DecoderConfig) -> DecoderConfig:
+        length, trained = self._engine.max_model_len or 0, config.rotary.longest_length
+        if length <= trained or type(config.rotary) is not Rotary or not config.rotary_size:
+            return config
+        if self._options.rope_scaling is not None:
+            return config
+        if self._speaks:
+            log.warning(
+                "--max-model-len %d is beyond the %d positions that the model was trained for, so YaRN stretches them "
+                "by %.3g. That can cost some quality, on short texts too. --rope-scaling chooses another scaling.",
+                *(length, trained, length / trained),
+            )
+        return replace(config, rotary=config.rotary.stretched(length))
+
+    def _bytes_to_offload(self) -> float:
+        if self.device.type == "cuda":
+            return self._engine.cpu_offload_gb * 2**30
+        if self._engine.cpu_offload_gb and self._speaks:
+            log.warning("Ignoring --cpu-offload-gb: on a CPU, all weights are in host memory.")
+        return 0
+
+    def _read_headers(self) -> Matched:
+        """The whole checkpoint's tensors, checked against the whole model. Empty if they are to be drawn."""
         hint, is_gguf = hint_of(self._options), isinstance(self._checkpoint, Gguf)
         settings = self._checkpoint.config.get("quantization_config") or {}
         if self._options.load_format == "dummy":
@@ -75,57 +140,17 @@ class Loader:
                     "--load-format dummy draws only unquantized weights: `cypris bench` writes random quantized ones"
                 )
             return {}
-        weights = quantize_plain(self._match_weights(), hint, spared=(EMBEDDING, HEAD))
-        log_hints(weights, hint, settings, is_gguf=is_gguf)
+        self._whole, weights = match_weights(self._checkpoint, self._family, self._whole)
+        tables = self._whole.model.embedding_name, self._whole.model.head_name
+        weights |= quantize_plain({name: weights[name] for name in self._whole.matrices()}, hint, spared=tables)
+        if self._speaks:
+            log_hints(weights, hint, settings, is_gguf=is_gguf)
         return weights
 
-    def _match_weights(self) -> Weights:
-        shapes = _shapes(self._model)
-        weights = self._checkpoint.weights({HEAD: shapes[EMBEDDING], **shapes})
-        if self.config.tied_head and not _tie_head(weights):
-            self.config = replace(self.config, tied_head=False)
-            self._model = CausalLM(self.config)
-            shapes = _shapes(self._model)
-        check_tensors(shapes, weights)
-        return {name: weights[name] for name in shapes}
-
-    def _own_dtype(self) -> str | None:
+    def _own_dtype(self, weights: Matched) -> str | None:
         """Quantizers often keep the config's float32 while they save 16 bits."""
-        embedding = self._weights.get(EMBEDDING)
-        if self.config.dtype in (None, "float32") and isinstance(embedding, Stored) and self._quantized():
-            return type_name(embedding.dtype)
-        return self.config.dtype
-
-    def _quantized(self) -> dict[str, Quantized]:
-        return {name: weight for name, weight in self._weights.items() if isinstance(weight, Quantized)}
-
-    def _place(self, device: torch.device) -> None:
-        place(self._model, self._quantized(), self.dtype, device)
-
-
-def _open_checkpoint(options: ModelConfig) -> Checkpoint:
-    repository = Repository(options.model, options.revision, options.download_dir)
-    preferred = "gguf" in (options.load_format, options.quantization)
-    if options.load_format not in (*SUFFIXES, "dummy") and (gguf := find_gguf(repository, preferred=preferred)):
-        return gguf
-    if options.load_format == "gguf":
-        raise StartupError(f"--load-format gguf, but {options.model} has no GGUF file")
-    return Folder(repository, options.load_format)
-
-
-def _shapes(model: CausalLM) -> Shapes:
-    """Before the model is placed, when all of it is plain."""
-    return {name: tuple(target.shape) for name, target in checkpoint_tensors(model) if isinstance(target, Tensor)}
-
-
-def _tie_head(weights: Weights) -> bool:
-    """A tied table may be saved under either name, or both. Two different tables are not tied, whatever the label."""
-    head, embedding = weights.get(HEAD), weights.get(EMBEDDING)
-    if head and embedding:
-        if not (isinstance(head, Stored) and isinstance(embedding, Stored)):
-            return False
-        if not torch.equal(head.read(), embedding.read()):
-            return False
-    if head:
-        weights[EMBEDDING] = weights.pop(HEAD)
-    return True
+        dtype, embedding = self._config.dtype, weights.get(self._whole.model.embedding_name)
+        quantized = any(map(form_of, weights.values()))
+        if dtype in (None, "float32") and isinstance(embedding, Stored) and quantized:
+            dtype = type_name(embedding.dtype)
+        return "bfloat16" if dtype == "float16" and self._config.overflows_float16 else dtype

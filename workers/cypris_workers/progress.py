@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,12 @@ log = logging.getLogger(__name__)
 _CONSOLE = Console(stderr=True)
 _BARS = Progress(console=_CONSOLE, transient=True, disable=not _CONSOLE.is_terminal)
 _CHANGING = threading.Lock()
+
+
+def hide_bars() -> None:
+    """The bars of several processes would be drawn over one another."""
+    _BARS.disable = True
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
 @contextlib.contextmanager

@@ -3,30 +3,50 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
+from cypris_proto.text_files import read_text
+from cypris_workers.checkpoint.modelscope import ModelScope
 
-SMALL_FILES = ["*config.json", "*.index.json", "*token*.json", "chat_template.*"]
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+TOKENIZER_FILES = ["*token*.json", "chat_template.*", TOOL_TEMPLATE]
+SMALL_FILES = ["*config.json", "*.index.json", *TOKENIZER_FILES]
 
 
 @dataclass(frozen=True)
 class Repository:
-    """A folder, or a model id on the Hugging Face hub."""
+    """A folder, or a model id on the Hugging Face hub or on ModelScope."""
 
     name: str
     revision: str | None = None
     download_dir: str | None = None
+    use_modelscope: bool = False
+    ignored: tuple[str, ...] = ()  # Patterns of weight files.
+
+    @classmethod
+    def of(cls, options: ModelConfig) -> Self:
+        return cls(
+            options.model, options.revision, options.download_dir, options.use_modelscope, options.ignore_patterns
+        )
+
+    @cached_property
+    def modelscope(self) -> ModelScope:
+        return ModelScope(self.name, self.revision, self.download_dir)
 
     @property
     def may_be_on_hub(self) -> bool:
         """Whether the name has the form of a model id. A folder of that name still comes first."""
         return not self.name.startswith((".", "/", "~")) and self.name.count("/") < 2
 
-    def fetch(self, patterns: list[str]) -> Path:
-        """A folder that holds the matching files, if the model has any."""
+    def fetch(self, patterns: list[str], unwanted: Sequence[str] = ()) -> Path:
+        """A folder that holds the matching files, if the model has any. Subfolders count only if a pattern has one."""
         local = Path(self.name).expanduser()
         if local.is_dir():
             return local
@@ -34,10 +54,25 @@ class Repository:
             raise StartupError(f"{self.name} is a file, and is not read as GGUF: give the folder with config.json")
         if not self.may_be_on_hub:
             raise StartupError(f"the folder {os.path.abspath(local)} does not exist")
-        return self._download(patterns)
+        return self._download(patterns, [*unwanted, *_strays(patterns)])
 
-    def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder does not need it.
+    def explain(self, error: Exception) -> StartupError:
+        """Why a request to the hub failed."""
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return StartupError(f"{self.name} is gated: accept its terms on the hub and set HF_TOKEN")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return StartupError(f"{self.name} has no revision {self.revision!r}")
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            return StartupError(f"{self.name} is neither a folder nor a model that the hub shows to you")
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        return StartupError(f"{self.name} is not a folder, and downloading it failed: {cause}")
+
+    def _download(self, patterns: list[str], unwanted: list[str]) -> Path:
+        if self.use_modelscope:
+            return self.modelscope.download(lambda name: matches(name, patterns) and not matches(name, unwanted))
+        from huggingface_hub import snapshot_download  # Slow to import, and a folder does not need it.
         from huggingface_hub.utils.tqdm import tqdm
 
         class VanishingBar(tqdm):
@@ -56,30 +91,23 @@ class Repository:
                 revision=self.revision,
                 cache_dir=self.download_dir,
                 allow_patterns=patterns,
+                ignore_patterns=unwanted,
                 tqdm_class=VanishingBar,
             )
-        except errors.GatedRepoError:
-            raise StartupError(f"{self.name} is gated: accept its terms on the hub and set HF_TOKEN") from None
-        except errors.RevisionNotFoundError:
-            raise StartupError(f"{self.name} has no revision {self.revision!r}") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise StartupError(f"{self.name} is neither a folder nor a model that the hub shows to you") from None
         except Exception as error:  # The hub's HTTP library, and so its errors, vary by release.
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise StartupError(f"{self.name} is not a folder, and downloading it failed: {cause}") from None
+            raise self.explain(error) from None
         return Path(folder)
 
 
-def read_text(path: Path) -> str:
-    """UTF-8 with or without a byte order mark, or the UTF-16 that Windows tools write. Line ends become \\n."""
-    try:
-        with path.open("rb") as file:
-            wide = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-        return path.read_text("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise StartupError(f"{path} is not UTF-8 text") from None
+def _strays(patterns: list[str]) -> list[str]:
+    """What the patterns without a folder would also match in subfolders, since a star matches slashes."""
+    if not any("/" in each for each in patterns):
+        return ["*/*"]
+    return [f"*/*{Path(each).suffix}" for each in patterns if each.startswith("*") and "/" not in each]
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:

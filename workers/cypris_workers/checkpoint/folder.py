@@ -2,7 +2,7 @@
 
 import glob
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +11,9 @@ from typing import Any
 from cypris_proto.config import ModelConfig
 from cypris_proto.description import TextInterface
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.base import Shapes, Weights
-from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json
+from cypris_workers.checkpoint.base import LastWeights, Naming, Shapes, Weights
+from cypris_workers.checkpoint.files import SMALL_FILES, TOKENIZER_FILES, Repository, matches, read_json
+from cypris_workers.checkpoint.sources import Source
 from cypris_workers.checkpoint.stored import FLOAT_TYPES, Stored
 from cypris_workers.checkpoint.tensor_files import list_tensors
 from cypris_workers.checkpoint.text import read_text_interface
@@ -21,28 +22,40 @@ from cypris_workers.formats.detect import check_settings, gather_layers
 USUAL_NAMES = {".safetensors": "model", ".bin": "pytorch_model", ".pt": "model"}
 SUFFIXES = {"safetensors": (".safetensors",), "pt": (".pt", ".bin")}  # By --load-format. Otherwise, all.
 NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "trainer_state", "adapter_model")
+OTHER_LAYOUTS = ("consolidated",)  # Meta's and Mistral's own copies, whose tensors have other names.
 SIDE_FILES = ("quant_config.json", "quantize_config.json")
 
 log = logging.getLogger(__name__)
 
 
 class Folder:
-    def __init__(self, repository: Repository, load_format: str) -> None:
+    def __init__(
+        self, repository: Repository, load_format: str, config_name: str = "config.json", *, with_tokenizer: bool = True
+    ) -> None:
         self._repository = repository
         self._suffixes = SUFFIXES.get(load_format, tuple(USUAL_NAMES))
-        self._folder = repository.fetch(SMALL_FILES)
-        self.config = read_json(self._folder / "config.json")
+        self._folder = repository.fetch(SMALL_FILES, unwanted=[] if with_tokenizer else TOKENIZER_FILES)
+        self.config_path = self._folder / config_name
+        self.config = read_json(self.config_path)
         check_settings(_section(self.config, "quantization_config"))
+        self._last = LastWeights()
 
-    def weights(self, shapes: Shapes) -> Weights:
-        stored = _merge([list_tensors(path) for path in self._weight_files()])
+    def sources(self, shapes: Shapes, naming: Naming) -> dict[str, Source]:
+        return {name: naming.source(name, shape, self.stored) for name, shape in shapes.items()}
+
+    def weights(self, shapes: Shapes, projections: Collection[str]) -> Weights:
+        stored = self.stored
         if all(tensor.dtype in FLOAT_TYPES for tensor in stored.values()):
             return dict(stored)  # A quantizer may have left its side files, but they describe other weights.
-        check_settings(self._quantization)
-        return gather_layers(stored, shapes, self._quantization)
+        check_settings(self.quantization)
+        return self._last.get(shapes, lambda: gather_layers(stored, shapes, self.quantization))
 
     @cached_property
-    def _quantization(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, Stored]:
+        return _merge([list_tensors(path) for path in self._weight_files()])
+
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
         settings: dict[str, Any] = {}
         for name in SIDE_FILES:
             settings |= read_json(self._folder / name, required=False)
@@ -55,7 +68,8 @@ class Folder:
         for suffix in self._suffixes:
             if paths := self._indexed_files(USUAL_NAMES[suffix] + suffix) or self._loose_files(suffix):
                 return paths
-        raise StartupError(f"{self._repository.name} has no weights: no {' or '.join(self._suffixes)} file")
+        left = " that --ignore-patterns leaves" if self._repository.ignored else ""
+        raise StartupError(f"{self._repository.name} has no weights: no {' or '.join(self._suffixes)} file{left}")
 
     def _indexed_files(self, whole: str) -> list[Path]:
         index = self._folder / f"{whole}.index.json"
@@ -64,7 +78,9 @@ class Folder:
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise StartupError(f"the weight_map of {index} does not map tensors to files")
         names = sorted(set(shards.values()))
-        folder = self._repository.fetch(names)
+        if any(matches(name, self._repository.ignored) for name in names):
+            return []
+        folder = self._repository.fetch([glob.escape(name) for name in names])
         absent = [name for name in names if not (folder / name).exists()]
         # An index is often left behind when shards are merged into one file, or converted.
         if absent == names and any(map(self._loose_files, self._suffixes)):
@@ -75,16 +91,17 @@ class Folder:
         return [folder / name for name in names]
 
     def _loose_files(self, suffix: str) -> list[Path]:
+        unwanted = [*self._repository.ignored, *(f"{start}*" for start in (".", *NOT_WEIGHTS, *OTHER_LAYOUTS))]
         for stem in self._stems(suffix):
-            paths = self._repository.fetch([stem + suffix]).glob(stem + suffix)
-            if weights := sorted(path for path in paths if not path.name.startswith((".", *NOT_WEIGHTS))):
+            paths = self._repository.fetch([stem + suffix], unwanted).glob(stem + suffix)
+            if weights := sorted(path for path in paths if not matches(path.name, unwanted)):
                 return weights
         return []
 
     def _stems(self, suffix: str) -> Iterator[str]:
         yield USUAL_NAMES[suffix]
         with suppress(StartupError):  # A broken side file is reported if the weights turn out to need it.
-            if isinstance(named := self._quantization.get("model_file_base_name"), str):
+            if isinstance(named := self.quantization.get("model_file_base_name"), str):
                 yield glob.escape(Path(named).name)
         yield "*"
 

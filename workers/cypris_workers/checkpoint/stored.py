@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from os.path import commonpath
@@ -14,6 +15,7 @@ from cypris_proto.errors import StartupError
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 COPIED_AT_ONCE = 2**24  # Elements. Mapped pages count as the process's memory until they are unmapped.
+MAPPED_FROM = 2**17  # Bytes. Fewer are sooner read than mapped.
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Stored:
     def __str__(self) -> str:
         return f"{self.key} in {self.path.name}"
 
+    def contents(self) -> bytes:
+        """For remembering what follows from a small tensor of integers, which thousands of experts may repeat."""
+        return self.read().numpy().tobytes()
+
     def fill(self, target: Tensor) -> None:
         at_once = max(1, COPIED_AT_ONCE // math.prod(self.shape[1:]))
         for first in range(0, len(target), at_once):
@@ -34,26 +40,39 @@ class Stored:
 
 
 def map_tensor(
-    path: Path, key: str, shape: tuple[int, ...], dtype: torch.dtype, start: int, strides: tuple[int, ...] | None = None
+    path: Path,
+    key: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    start: int,
+    strides: tuple[int, ...] | None = None,
+    *,
+    file_size: int = 0,
 ) -> Stored:
     """The tensor that begins at byte `start`. Each read has a mapping of its own, which ends with its last view."""
     count = math.prod(shape)
     if count and strides:
-        count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if start + count * dtype.itemsize > path.stat().st_size:
+        count = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    if start + (size := count * dtype.itemsize) > (file_size or path.stat().st_size):
         raise StartupError(f"{path} is cut short: it ends before {key} does")
 
     def read() -> Tensor:
         if not count:
             return torch.empty(shape, dtype=dtype)
-        skipped = start % mmap.ALLOCATIONGRANULARITY
-        with path.open("rb") as file:
-            length = skipped + count * dtype.itemsize
-            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=start - skipped)
-        flat = torch.frombuffer(pages, dtype=dtype, offset=skipped)
+        flat = torch.frombuffer(_bytes_of(path, start, size), dtype=dtype)
         return flat.as_strided(shape, strides) if strides else flat.view(shape)
 
     return Stored(path, key, shape, dtype, read)
+
+
+def _bytes_of(path: Path, start: int, size: int) -> bytearray | memoryview:
+    file, skipped = os.open(path, os.O_RDONLY), start % mmap.ALLOCATIONGRANULARITY
+    try:
+        if size < MAPPED_FROM:
+            return bytearray(os.pread(file, size, start))
+        return memoryview(mmap.mmap(file, skipped + size, access=mmap.ACCESS_COPY, offset=start - skipped))[skipped:]
+    finally:
+        os.close(file)
 
 
 def type_name(dtype: torch.dtype) -> str:

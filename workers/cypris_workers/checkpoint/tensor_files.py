@@ -55,14 +55,14 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
         entries = msgspec.convert(fields, dict[str, Entry])
     except (msgspec.DecodeError, UnicodeError) as error:
         raise StartupError(f"{path} is cut short or is not a safetensors file: {error}") from None
-    stored = {}
+    stored, size = {}, path.stat().st_size
     for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         if entry.dtype not in DTYPES:
             raise StartupError(f"{key} in {path.name} has the type {entry.dtype}, which is not supported")
         dtype, (start, end) = DTYPES[entry.dtype], entry.data_offsets
         if end - start != math.prod(entry.shape) * dtype.itemsize:
             raise StartupError(f"{key} in {path.name} has {end - start} bytes, which do not fit its shape and type")
-        stored[key] = map_tensor(path, key, entry.shape, dtype, 8 + length + start)
+        stored[key] = map_tensor(path, key, entry.shape, dtype, 8 + length + start, file_size=size)
     return stored
 
 

@@ -1,7 +1,6 @@
 """Gathers the tokenizer, chat template, end tokens and sampling defaults that frontends need."""
 
 import logging
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from tokenizers import Tokenizer
 
 from cypris_proto.config import ModelConfig
 from cypris_proto.description import TextInterface, TokenizerFiles
-from cypris_proto.errors import StartupError
 from cypris_proto.sampling import MAX_REPETITION_PENALTY, MAX_TEMPERATURE, MIN_REPETITION_PENALTY
-from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json, read_text
+from cypris_proto.text_files import read_text
+from cypris_workers.checkpoint.files import TOKENIZER_FILES, TOOL_TEMPLATE, Repository, read_json
+from cypris_workers.checkpoint.given_template import given_template, named_template
 from cypris_workers.checkpoint.tokenizer import Settings, load_tokenizer, named_tokens
 
 INHERITED_SAMPLING = {
@@ -43,14 +43,16 @@ def build_text_interface(
     end_tokens: set[int],
     generation: dict[str, Any],
 ) -> TextInterface:
-    """`own_tokenizer` is called unless --tokenizer replaces it.
+    """`own_tokenizer` is called unless --tokenizer or --tokenizer-revision replaces it.
 
-    Its settings are as in tokenizer_config.json: bos_token, eos_token, add_bos_token, and chat_template as text.
+    Its settings are as in tokenizer_config.json: bos_token, eos_token, add_bos_token, and the templates as text.
     `generation` is as in generation_config.json.
     """
-    if options.tokenizer:
-        repository = Repository(options.tokenizer, download_dir=options.download_dir)
-        tokenizer, settings = _read_tokenizer(options, repository, repository.fetch(SMALL_FILES))
+    if options.tokenizer or options.tokenizer_revision:
+        name = options.tokenizer or options.model
+        revision = options.tokenizer_revision or (options.revision if name == options.model else None)
+        repository = Repository(name, revision, options.download_dir, options.use_modelscope)
+        tokenizer, settings = _read_tokenizer(options, repository, repository.fetch(TOKENIZER_FILES))
     else:
         tokenizer, settings = own_tokenizer()
     special = named_tokens(settings)
@@ -60,14 +62,22 @@ def build_text_interface(
         definition=tokenizer.to_str().encode(),
         special_tokens=special,
         bos_id=_bos_id(tokenizer, settings, special),
-        chat_template=_given_template(given) if given else settings.get("chat_template"),
+        chat_template=given_template(given) if given else settings.get("chat_template"),
+        tool_template=None if given else settings.get("tool_template"),
+        tool_call_parser=options.tool_call_parser,
+        reasoning_parser=options.reasoning_parser,
     )
     return TextInterface(vocab_size, files, sorted(end_tokens), _sampling_defaults(generation))
 
 
 def _read_tokenizer(options: ModelConfig, repository: Repository, folder: Path) -> tuple[Tokenizer, Settings]:
     tokenizer, settings = load_tokenizer(repository, folder, options.trust_remote_code)
-    return tokenizer, settings | {"chat_template": None if options.chat_template else _template(folder, settings)}
+    if options.chat_template:
+        return tokenizer, settings
+    return tokenizer, settings | {
+        "chat_template": _template(folder, settings, "default", "chat_template.jinja"),
+        "tool_template": _template(folder, settings, "tool_use", TOOL_TEMPLATE),
+    }
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
@@ -91,23 +101,11 @@ def _bos_id(tokenizer: Tokenizer, settings: dict[str, Any], special: dict[str, s
     return named if added is None else added
 
 
-def _template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
+def _template(folder: Path, settings: dict[str, Any], name: str, file: str) -> str | None:
+    if (path := folder / file).exists():
         return read_text(path)
-    template = settings.get("chat_template") or read_json(folder / "chat_template.json", required=False).get(
-        "chat_template"
-    )
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template if isinstance(template, str) else None
-
-
-def _given_template(value: str) -> str:
-    if os.path.exists(path := os.path.expanduser(value)):
-        return read_text(Path(path))
-    if "{{" in value or "{%" in value:
-        return value
-    raise StartupError(f"--chat-template {value!r} is neither a file nor Jinja text")
+    holder = settings if settings.get("chat_template") else read_json(folder / "chat_template.json", required=False)
+    return named_template(holder.get("chat_template"), name)
 
 
 def _ids(value: object) -> set[int]:

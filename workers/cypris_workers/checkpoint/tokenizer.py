@@ -11,9 +11,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.files import SMALL_FILES, Repository, read_json, read_text
+from cypris_proto.text_files import read_text
+from cypris_workers.checkpoint.files import TOKENIZER_FILES, Repository, read_json
 
 SLOW_TOKENIZER_FILES = ["*.model", "*.tiktoken", "vocab.*", "merges.txt"]
+OWN_CODE_FILES = ["*.py", "*vocab*", "tokenizer.*"]
 
 Settings = dict[str, Any]
 
@@ -25,11 +27,15 @@ def load_tokenizer(repository: Repository, folder: Path, trust_code: bool) -> tu
     settings = read_json(folder / "special_tokens_map.json", required=False)
     settings |= {k: v for k, v in read_json(folder / "tokenizer_config.json", required=False).items() if v is not None}
     tokenizer = _read_definition(path) if (path := folder / "tokenizer.json").exists() else None
-    if tokenizer is None or not _is_complete(tokenizer, folder, settings):
+    has_code = "auto_map" in settings
+    if tokenizer is None or (has_code and trust_code) or not _is_complete(tokenizer, folder, settings):
         try:
             tokenizer, named = _ask_transformers(repository, trust_code)
             settings = named | settings
         except StartupError as error:
+            if tokenizer is None and has_code and not trust_code:
+                cause = f"the tokenizer of {repository.name} is code that comes with it"
+                raise StartupError(f"{cause}: read that code, then allow it with --trust-remote-code") from None
             if tokenizer is None:
                 raise
             log.warning("Using tokenizer.json alone, which may differ from the other tokenizer files: %s", error)
@@ -65,15 +71,18 @@ def _is_complete(tokenizer: Tokenizer, folder: Path, settings: Settings) -> bool
 
 
 def _ask_transformers(repository: Repository, trust_code: bool) -> tuple[Tokenizer, Settings]:
-    folder = repository.fetch([*SMALL_FILES, *SLOW_TOKENIZER_FILES, *["*.py"] * trust_code])
-    if not any(any(folder.glob(pattern)) for pattern in ["tokenizer.json", *SLOW_TOKENIZER_FILES]):
+    sources = [*SLOW_TOKENIZER_FILES, *OWN_CODE_FILES * trust_code]
+    folder = repository.fetch(["config.json", *TOKENIZER_FILES, *sources], unwanted=["modeling_*"])
+    if not any(any(folder.glob(pattern)) for pattern in ["tokenizer.json", *sources]):
         raise StartupError(f"{repository.name} has no tokenizer files: name a model that has them with --tokenizer")
-    log.info("tokenizer.json is missing or incomplete, so transformers assembles the tokenizer.")
+    log.info("tokenizer.json is missing or is not all of the tokenizer, so transformers assembles it.")
     from transformers import AutoTokenizer
 
     try:
         theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
-        return theirs.backend_tokenizer, dict(theirs.special_tokens_map)
+        if not hasattr(theirs, "backend_tokenizer"):
+            raise TypeError(f"{type(theirs).__name__} splits text in Python, not with the tokenizers library")
+        return Tokenizer.from_str(theirs.backend_tokenizer.to_str()), dict(theirs.special_tokens_map)
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise StartupError(f"cannot convert the tokenizer of {repository.name}; try --tokenizer: {error}") from None
 

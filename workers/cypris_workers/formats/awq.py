@@ -8,7 +8,7 @@ from cypris_workers.formats.fields import by_columns, unpack_fields
 from cypris_workers.formats.layer import SCALE_TYPES, WORDS, Layer, centred
 from cypris_workers.formats.quantized import Quantized
 
-MIDDLE_ZEROS = 0x88888888 - 2**32
+MIDDLE_ZEROS = b"\x88"
 
 
 def recognises(layer: Layer) -> bool:
@@ -22,7 +22,7 @@ def describe(layer: Layer) -> Quantized:
     qzeros = layer.take("qzeros", WORDS, (scales.shape[0], qweight.shape[1]))
     hint = layer.settings.get("group_size") or layer.settings.get("q_group_size")
     columns = layer.columns(scales, scales.shape[0], hint)
-    symmetric = bool((qzeros.read() == MIDDLE_ZEROS).all())
+    symmetric = not qzeros.contents().lstrip(MIDDLE_ZEROS)
     read_codes, read_scales, read_zeros = by_columns(qweight, 4), by_columns(scales), by_columns(qzeros, 4)
 
     def read(rows: slice, device: torch.device) -> Unpacked:

@@ -48,7 +48,7 @@ def quantize(layer: Layer, weight: Stored) -> Quantized:
 
     def read(rows: slice, device: torch.device) -> Unpacked:
         values = torch.nn.functional.pad(weight.read()[rows].to(device), (0, -layer.inputs % NF4_BLOCK))
-        blocks = values.to(torch.float32, copy=True).unflatten(1, (-1, NF4_BLOCK))
+        blocks = values.to(torch.float32, copy=True).contiguous().unflatten(1, (-1, NF4_BLOCK))
         peaks = torch.linalg.vector_norm(blocks, inf, dim=2, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
         codes = torch.bucketize(blocks.div_(peaks), ((table[1:] + table[:-1]) / 2).to(device), out_int32=True)
         return Unpacked(codes.to(torch.uint8).flatten(1)[:, : layer.inputs], peaks[:, :, 0])

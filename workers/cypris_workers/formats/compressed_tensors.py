@@ -38,7 +38,7 @@ def recognises(layer: Layer) -> bool:
 
 
 def describe(layer: Layer) -> Quantized:
-    scheme = _find_scheme(layer)
+    scheme = find_scheme(layer)
     weights, activations = _section(scheme, "weights"), _section(scheme, "input_activations")
     peak = math.inf if activations.get("num_bits") == 8 and activations.get("type") == weights.get("type") else None
     is_packed = layer.has_any("weight_packed") or (layer.has_any("weight_shape") and not layer.has_any("weight"))
@@ -99,18 +99,18 @@ def _take_zeros(layer: Layer, weights: Settings, grid: Grid, bits: int | None) -
     return read
 
 
-def _find_scheme(layer: Layer) -> Settings:
+def find_scheme(layer: Layer) -> Settings:
     """A target that is the layer's path beats a pattern, which beats a class."""
     groups = _section(layer.settings, "config_groups")
     kind = "Embedding" if layer.name.endswith("embed_tokens") else "Linear"
-    for matches in (layer.name.__eq__, lambda target: _matches_pattern(target, layer.name), kind.__eq__):
+    for matches in (layer.name.__eq__, lambda target: matches_pattern(target, layer.name), kind.__eq__):
         for scheme in (_section(groups, group) for group in groups):
             if isinstance(targets := scheme.get("targets"), list) and any(map(matches, map(str, targets))):
                 return scheme
     return {}
 
 
-def _matches_pattern(target: str, name: str) -> bool:
+def matches_pattern(target: str, name: str) -> bool:
     try:
         return target.startswith("re:") and re.match(target.removeprefix("re:"), name) is not None
     except re.error as error:

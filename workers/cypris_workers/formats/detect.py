@@ -1,12 +1,13 @@
 """Finds each layer's format from its tensors. The config only settles what they cannot show."""
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Shapes, Weights
 from cypris_workers.checkpoint.stored import FLOAT_TYPES, Stored
-from cypris_workers.formats import awq, bitsandbytes, compressed_tensors, fp8, gptq, marlin, qqq, squeezellm
+from cypris_workers.formats import awq, bitsandbytes, compressed_tensors, fp8, gptq, marlin, mxfp4, qqq, squeezellm
 from cypris_workers.formats.layer import Layer, Settings
 from cypris_workers.formats.quantized import Quantized
 
@@ -33,6 +34,7 @@ METHODS = {
     "fp8": "FP8",
     "fbgemm_fp8": "FP8",
     "bitsandbytes": "bitsandbytes",
+    "mxfp4": "MXFP4",
     "qqq": "QQQ",
     "squeezellm": "SqueezeLLM",
 }
@@ -66,11 +68,23 @@ def gather_layers(stored: dict[str, Stored], shapes: Shapes, settings: Settings)
     taken: set[str] = set()
     for name, shape in shapes.items():
         weight = stored.get(name)
-        if len(shape) != 2 or (weight and weight.shape == shape and weight.dtype in FLOAT_TYPES):
+        if len(shape) not in (2, 3) or (weight and weight.shape == shape and weight.dtype in FLOAT_TYPES):
             continue
-        layer = Layer(name.removesuffix(".weight"), shape[0], shape[1], settings, stored, taken)
-        if found := next((each for each in FORMATS if each.recognises(layer)), None):
-            matrices[name] = found.describe(layer)
+        module, _, kind = name.rpartition(".")
+        layer = Layer(module, math.prod(shape[:-1]), shape[-1], settings, stored, taken)
+        if matrix := _describe(layer, kind) if len(shape) == 2 else _describe_stack(layer, kind, shape[0]):
+            matrices[name] = matrix
             if weight and name not in taken:
-                raise StartupError(f"{weight} is a stray: the layer's weights are in {matrices[name].key}")
+                raise StartupError(f"{weight} is a stray: the layer's weights are in {matrix.key}")
     return {name: tensor for name, tensor in stored.items() if name not in taken} | matrices
+
+
+def _describe(layer: Layer, kind: str) -> Quantized | None:
+    return next((each.describe(layer) for each in FORMATS if kind == "weight" and each.recognises(layer)), None)
+
+
+def _describe_stack(layer: Layer, stack: str, count: int) -> Quantized | None:
+    """The layer is the block that has the stacks, with the rows of all experts in this one."""
+    if mxfp4.recognises(layer, stack):
+        return mxfp4.describe(layer, stack, count)
+    return fp8.describe_stack(layer, stack, count) if layer.has_any(f"{stack}_scale_inv") else None

@@ -1,13 +1,16 @@
 """Gets narrow fields out of packed words. All arithmetic is on bytes, so that a piece takes little memory."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from cypris_workers.checkpoint.stored import Stored
+
+_MAPPED: ContextVar[dict[int, Tensor]] = ContextVar("mapped")
 
 
 def unpack_fields(words: Tensor, bits: int, count: int) -> Tensor:
@@ -35,15 +38,24 @@ def words_for(count: int, bits: int, dtype: torch.dtype = torch.int32) -> int:
 def by_columns(stored: Stored, bits: int | None = None) -> Callable[[slice, torch.device], Tensor]:
     """Reads the columns that hold some outputs, from a tensor in whose lines each output has `bits` or one element.
 
-    Such a piece lies on every page of the tensor, so the mapping is kept until the last piece has been read.
+    Such a piece lies on every page of the tensor, so `keeping_mappings` saves mapping them again for the next.
     """
-    mapped, width = functools.cache(stored.read), bits or 8 * stored.dtype.itemsize
 
     def read(rows: slice, device: torch.device) -> Tensor:
+        mapped, width = _MAPPED.get({}), bits or 8 * stored.dtype.itemsize
+        if id(stored) not in mapped:
+            mapped[id(stored)] = stored.read()
         first, end = (words_for(row, width, stored.dtype) for row in (rows.start, rows.stop))
-        piece = mapped()[:, first:end].to(device)
-        if end >= stored.shape[1]:
-            mapped.cache_clear()
-        return piece
+        return mapped[id(stored)][:, first:end].to(device)
 
     return read
+
+
+@contextmanager
+def keeping_mappings() -> Iterator[None]:
+    """Each also holds a file open, so none may outlive the reading of its matrix."""
+    token = _MAPPED.set({})
+    try:
+        yield
+    finally:
+        _MAPPED.reset(token)

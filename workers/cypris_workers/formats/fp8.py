@@ -8,7 +8,7 @@ import torch
 from cypris_kernels.packed.layout import Unpacked
 from cypris_workers.checkpoint.stored import Stored
 from cypris_workers.formats.columns import arrange_evenly
-from cypris_workers.formats.layer import Layer
+from cypris_workers.formats.layer import SCALE_TYPES, Layer
 from cypris_workers.formats.quantized import Quantized
 from cypris_workers.formats.scaled import scaled_matrix, take_grid
 
@@ -32,6 +32,25 @@ def describe(layer: Layer) -> Quantized:
         divisors = grid.scales
         grid = replace(grid, scales=replace(divisors, dtype=torch.float32, read=lambda: 1 / divisors.read().float()))
     return scaled_matrix(layer, "FP8", weight, 8, grid, peak=_activation_peak(layer))
+
+
+def describe_stack(layer: Layer, stack: str, count: int) -> Quantized:
+    """As transformers 5 holds experts. Each has a grid of scales of its own."""
+    rows = layer.rows // count
+    weight = layer.take(stack, [FP8], (count, rows, layer.inputs))
+    scales = layer.take(f"{stack}_scale_inv", SCALE_TYPES, (count, None, None))
+    layer.drop(f"{stack}_activation_scale")
+    block = layer.settings.get("weight_block_size")
+    height, width = block if isinstance(block, list) and len(block) == 2 else (None, None)
+    height = layer.run_length(scales, rows, scales.shape[1], height)
+
+    def read(piece: slice, device: torch.device) -> Unpacked:
+        lines = torch.arange(piece.start, piece.stop, piece.step)
+        own = scales.read()[lines // rows, lines % rows // height]
+        return Unpacked(weight.read().flatten(0, 1)[piece].to(device).view(torch.uint8), own.to(device))
+
+    columns = layer.columns(scales, scales.shape[2], width)
+    return layer.matrix("FP8", weight, columns, read, bits=8, scale_dtype=scales.dtype, kind="float8")
 
 
 def quantize(layer: Layer, weight: Stored) -> Quantized:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cypris_kernels.packed.layout import Layout, Unpacked
+from cypris_kernels.packed.layout import FLOAT4, Layout, Unpacked
+from cypris_workers.formats.mxfp4 import powers_of_two
 
 IQ4_TABLE = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)))
 
@@ -27,9 +28,8 @@ class BlockType:
         return sum(self.parts)
 
     def layout(self, inputs: int) -> Layout:
-        return Layout(
-            inputs=inputs, columns=inputs, bits=self.bits, group=self.group, scale_dtype=torch.float16, **self.traits
-        )
+        traits: dict[str, Any] = {"scale_dtype": torch.float16} | self.traits
+        return Layout(inputs=inputs, columns=inputs, bits=self.bits, group=self.group, **traits)
 
     def unpack_rows(self, rows: Tensor) -> Unpacked:
         """`rows` is [rows, bytes] uint8, as in the file."""
@@ -102,9 +102,14 @@ def _iq4_xs(scale: Tensor, factors_high: Tensor, factors_low: Tensor, codes: Ten
     return Unpacked(_spread(codes, 4, 16), _half(scale) * factors)
 
 
+def _mxfp4(exponent: Tensor, codes: Tensor) -> Unpacked:
+    return Unpacked(_spread(codes, 4, 16), powers_of_two(exponent))
+
+
 _OFFSETS = {"shift": "offsets"}
 _STEPS = {"stepped": True}
 _TABLE = {"kind": "table", "table": IQ4_TABLE}
+_FLOAT4 = {"kind": "table", "table": FLOAT4, "scale_dtype": torch.bfloat16}
 
 # By the numbers that files use.
 BLOCK_TYPES = {
@@ -120,4 +125,5 @@ BLOCK_TYPES = {
     14: BlockType("Q6_K", 256, (128, 64, 16, 2), _q6_k, bits=6, group=256, traits=_STEPS),
     20: BlockType("IQ4_NL", 32, (2, 16), _q4_0, bits=4, traits=_TABLE),
     23: BlockType("IQ4_XS", 256, (2, 2, 4, 128), _iq4_xs, bits=4, traits=_TABLE),
+    39: BlockType("MXFP4", 32, (1, 16), _mxfp4, bits=4, traits=_FLOAT4),
 }

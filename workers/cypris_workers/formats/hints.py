@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from cypris_proto.config import ModelConfig
-from cypris_workers.checkpoint.base import Weights
-from cypris_workers.checkpoint.stored import Stored, type_name
+from cypris_workers.checkpoint.banks import Bank, Matched, form_of
+from cypris_workers.checkpoint.sources import Weight
+from cypris_workers.checkpoint.stored import Stored, some, type_name
 from cypris_workers.formats.detect import METHODS, QUANTIZERS
 from cypris_workers.formats.layer import Layer, Settings
-from cypris_workers.formats.quantized import Quantized
 from cypris_workers.layers.parameters import checkpoint_tensors
 
 log = logging.getLogger(__name__)
@@ -23,18 +23,23 @@ def hint_of(options: ModelConfig) -> str | None:
     return "bitsandbytes" if options.load_format == "bitsandbytes" else None
 
 
-def quantize_plain(weights: Weights, hint: str | None, spared: tuple[str, ...]) -> Weights:
+def quantize_plain(weights: Matched, hint: str | None, spared: tuple[str, ...]) -> Matched:
     """Quantizes the matrices of an unquantized checkpoint, if the hint is a format that needs no calibration."""
     if hint not in QUANTIZERS or _format_names(weights):
         return weights
+
+    def quantize(weight: Weight) -> Weight:
+        assert isinstance(weight, Stored)
+        return QUANTIZERS[hint](Layer(weight.key, weight.shape[0], weight.shape[1], {}, {}), weight)
+
     return weights | {
-        name: QUANTIZERS[hint](Layer(name.removesuffix(".weight"), weight.shape[0], weight.shape[1], {}, {}), weight)
+        name: weight.changed(quantize) if isinstance(weight, Bank) else quantize(weight)
         for name, weight in weights.items()
-        if isinstance(weight, Stored) and len(weight.shape) == 2 and name not in spared
+        if name not in spared
     }
 
 
-def log_hints(weights: Weights, hint: str | None, settings: Settings, *, is_gguf: bool) -> None:
+def log_hints(weights: Matched, hint: str | None, settings: Settings, *, is_gguf: bool) -> None:
     names = _format_names(weights)
     found = " and ".join(names) or "not quantized"
 
@@ -50,18 +55,21 @@ def log_hints(weights: Weights, hint: str | None, settings: Settings, *, is_gguf
     is_marlin = settings.get("is_marlin_format") or settings.get("checkpoint_format") == "marlin"
     if (label := "marlin" if is_marlin else str(settings.get("quant_method"))) in METHODS and not fits(label):
         log.info("The config says %s, but the tensors decide: they are %s.", label, found)
+    if mixed := [name for name, weight in weights.items() if isinstance(weight, Bank) and weight.is_mixed]:
+        log.warning(
+            "The experts of %s differ in their formats, so they are unpacked and take more memory.", some(mixed)
+        )
 
 
-def log_weights(model: nn.Module, weights: Weights, dtype: torch.dtype) -> None:
+def log_weights(title: str, model: nn.Module, weights: Matched, dtype: torch.dtype) -> None:
     sizes: Counter[str] = Counter()
     for name, target in checkpoint_tensors(model):
-        source = weights.get(name)
-        sizes[source.name if isinstance(source, Quantized) else type_name(dtype)] += target.nbytes
-    log.info("Weights: %s.", ", ".join(f"{_size(size)} of {name}" for name, size in sizes.most_common()))
+        sizes[form.name if (form := form_of(weights.get(name))) else type_name(dtype)] += target.nbytes
+    log.info("%s: %s.", title, ", ".join(f"{_size(size)} of {name}" for name, size in sizes.most_common()))
 
 
-def _format_names(weights: Weights) -> list[str]:
-    return sorted({weight.name for weight in weights.values() if isinstance(weight, Quantized)})
+def _format_names(weights: Matched) -> list[str]:
+    return sorted({form.name for form in map(form_of, weights.values()) if form})
 
 
 def _size(count: int) -> str:

@@ -1,5 +1,6 @@
 """The tensors that a checkpoint has for one layer. A format takes those that it knows, and says how to read them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,10 +71,9 @@ class Layer:
         if index is None:
             return arrange_evenly(self.inputs, self.run_length(scales, self.inputs, groups, hint))
         stored = self.take(index, (torch.int32, torch.int64), (self.inputs,))
-        group_of = stored.read().long()
-        if (strays := group_of[(group_of < 0) | (group_of >= groups)]).numel():
-            raise StartupError(f"{stored} names group {int(strays[0])}, but {scales.key} has {groups} groups")
-        return arrange_by_index(group_of, groups)
+        if isinstance(columns := _arrange(stored.contents(), stored.dtype, groups), int):
+            raise StartupError(f"{stored} names group {columns}, but {scales.key} has {groups} groups")
+        return columns
 
     def matrix(self, name: str, codes: Stored, columns: Columns, read: Reader, **layout: Any) -> Quantized:
         """`read` gives scales and zeros by the file's groups."""
@@ -98,6 +98,14 @@ def centred(zeros: Tensor, bits: int) -> Tensor:
 def as_codes(fields: Tensor, bits: int) -> Tensor:
     """Unsigned fields as a `Layout` has them, which at 8 bits is signed."""
     return fields ^ 0x80 if bits == 8 else fields
+
+
+@functools.lru_cache(8)
+def _arrange(index: bytes, dtype: torch.dtype, groups: int) -> Columns | int:
+    """Or the first group that the index names and that does not exist."""
+    group_of = torch.frombuffer(bytearray(index), dtype=dtype).long()
+    strays = group_of[(group_of < 0) | (group_of >= groups)]
+    return int(strays[0]) if strays.numel() else arrange_by_index(group_of, groups)
 
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cypris_kernels.packed.layout import UNUSED, Layout, Packed, Unpacked
+from cypris_workers.formats.fields import keeping_mappings
 
 ROW_GRAIN = 256  # Pieces start on multiples of this, which no format's words or tiles straddle.
 READ_AT_ONCE = 2**23  # Weights. It bounds the memory that unpacking takes beside the model.
@@ -24,16 +25,24 @@ class Quantized:
     read: Callable[[slice, torch.device], Unpacked]
     order: Tensor | None = None  # As in `Packed`.
 
+    def __str__(self) -> str:
+        return f"{self.key} in {self.path.name}"
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.layout.inputs
 
-    def fill(self, target: Packed) -> None:
-        most = READ_AT_ONCE if target.low.is_cuda else READ_AT_ONCE // 16  # malloc keeps what each reader has freed.
+    def pieces(self, first: int, end: int, device: torch.device) -> list[slice]:
+        most = READ_AT_ONCE if device.type == "cuda" else READ_AT_ONCE // 16  # malloc keeps what each reader has freed.
         at_once = max(1, most // (self.layout.columns * ROW_GRAIN)) * ROW_GRAIN
-        for first in range(0, self.rows, at_once):
-            rows = slice(first, min(first + at_once, self.rows))
-            piece = self.read(rows, target.low.device)
+        return [slice(start, min(start + at_once, end)) for start in range(first, end, at_once)]
+
+    @keeping_mappings()
+    def fill(self, target: Packed, device: torch.device | None = None) -> None:
+        """`device` does the unpacking, and has the target's order. By default it is the target's own."""
+        device = device or target.low.device
+        for rows in self.pieces(0, self.rows, device):
+            piece = self.read(rows, device)
             if target.order is not None:
                 codes = piece.codes.index_select(1, target.order.clamp(min=0))
                 piece = piece._replace(codes=codes.masked_fill_(target.order == UNUSED, 0))

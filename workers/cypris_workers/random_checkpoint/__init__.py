@@ -28,8 +28,6 @@ def write_checkpoint(shape: str, folder: Path, weight_format: str) -> None:
     torch.manual_seed(0)
     config = SHAPES[shape]
     if weight_format in GGUF_FORMATS:
-        if "num_experts" in config:
-            raise StartupError(f"{shape} has experts, and only dense shapes are written as GGUF")
         from cypris_workers.random_checkpoint.gguf_file import write_gguf  # Only these formats need its library.
 
         _claim(folder, {})

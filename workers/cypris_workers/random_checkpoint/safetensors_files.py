@@ -51,8 +51,8 @@ def write_safetensors(title: str, config: Config, folder: Path, weight_format: s
         for number, sizes in enumerate(tensor_sizes(config)):
             shard, file = {}, f"model-{number:05}.safetensors"
             for name, size in sizes.items():
-                module = name.removesuffix(".weight")
-                parts = _draw(size, weight_format if module.endswith("_proj") else "bf16")
+                module, _, kind = name.rpartition(".")
+                parts = _draw(kind, size, weight_format if module.endswith("_proj") else "bf16")
                 for suffix, part in parts.items():
                     shard[f"{module}.{suffix}"] = (part.to(dtype) if part.dtype == torch.float32 else part).cpu()
             save_file(shard, folder / file, {"format": "pt"})
@@ -61,7 +61,9 @@ def write_safetensors(title: str, config: Config, folder: Path, weight_format: s
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
-def _draw(size: tuple[int, ...], weight_format: str) -> Tensors:
+def _draw(kind: str, size: tuple[int, ...], weight_format: str) -> Tensors:
+    if kind == "bias":
+        return {"bias": torch.randn(size) * WEIGHT_STD}
     if len(size) == 1:
         return {"weight": torch.ones(size)}
     return {"bf16": _plain, "fp8": _fp8, "gptq": _gptq, "awq": _awq, "w4a16": _w4a16}[weight_format](*size)

@@ -12,6 +12,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WEIGHT_STD = 0.02
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256}
+QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "vocab_size": 152064}
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 151936}
 QWEN3_MOE = {**QWEN3, "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
 
@@ -37,6 +38,8 @@ def decoder(family: Config, layers: int, hidden: int, mlp: int, heads: int, kv_h
 
 SHAPES: dict[str, Config] = {
     "llama-8b": decoder(LLAMA, 32, 4096, 14336, 32, 8),
+    # What one of four tensor-parallel ranks holds of Qwen2.5-72B.
+    "qwen2.5-72b-quarter": {**decoder(QWEN2, 80, 8192, 29696 // 4, 16, 2), "vocab_size": 152064 // 4},
     "qwen3-0.6b": {**decoder(QWEN3, 28, 1024, 3072, 16, 8), "tie_word_embeddings": True},
     "qwen3-14b": decoder(QWEN3, 40, 5120, 17408, 40, 8),
     # Qwen3-30B-A3B with 24 of its 48 layers, so that it is written and loaded in seconds.
@@ -51,24 +54,29 @@ SHAPES: dict[str, Config] = {
 }
 
 
-def tensor_sizes(config: Config) -> Iterator[Sizes]:
-    """The tensors outside the layers, then those of each layer."""
+def tensor_sizes(config: Config, *, stacked: bool = False) -> Iterator[Sizes]:
+    """The tensors outside the layers, then those of each layer. Experts may be `stacked` along a first axis."""
     hidden, vocab, head = config["hidden_size"], config["vocab_size"], config["head_dim"]
     query, kv = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     ends: Sizes = {"model.embed_tokens.weight": (vocab, hidden), "model.norm.weight": (hidden,)}
     yield ends if config["tie_word_embeddings"] else ends | {"lm_head.weight": (vocab, hidden)}
 
     layer: Sizes = {f"{norm}_layernorm": (hidden,) for norm in ("input", "post_attention")}
-    if config["model_type"] != "llama":
+    if config["model_type"].startswith("qwen3"):
         layer |= {f"self_attn.{norm}_norm": (head,) for norm in "qk"}
     for name, rows, columns in (("q", query, hidden), ("k", kv, hidden), ("v", kv, hidden), ("o", hidden, query)):
         layer[f"self_attn.{name}_proj"] = rows, columns
-    mlps, width = ["mlp"], config["intermediate_size"]
+    mlps: Sizes = {"mlp": ()}
+    width = config["intermediate_size"]
     if experts := config.get("num_experts"):
         layer["mlp.gate"] = experts, hidden
-        mlps, width = [f"mlp.experts.{e}" for e in range(experts)], config["moe_intermediate_size"]
-    for mlp in mlps:
+        mlps = {"mlp.experts": (experts,)} if stacked else {f"mlp.experts.{e}": () for e in range(experts)}
+        width = config["moe_intermediate_size"]
+    for mlp, count in mlps.items():
         for name, rows, columns in (("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)):
-            layer[f"{mlp}.{name}_proj"] = rows, columns
+            layer[f"{mlp}.{name}_proj"] = *count, rows, columns
+    layer = {f"{name}.weight": size for name, size in layer.items()}
+    if config["model_type"] == "qwen2":
+        layer |= {f"self_attn.{name}_proj.bias": (rows,) for name, rows in (("q", query), ("k", kv), ("v", kv))}
     for index in range(config["num_hidden_layers"]):
-        yield {f"model.layers.{index}.{name}.weight": size for name, size in layer.items()}
+        yield {f"model.layers.{index}.{name}": size for name, size in layer.items()}

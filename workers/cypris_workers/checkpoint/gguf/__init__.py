@@ -1,18 +1,22 @@
 """A checkpoint in GGUF, whose metadata stands in for config.json and the tokenizer's files."""
 
 import logging
-from pathlib import Path
+from collections.abc import Collection
 
 from cypris_proto.config import ModelConfig
 from cypris_proto.description import TextInterface
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.base import Checkpoint, Shapes, Weights
+from cypris_workers.checkpoint.base import Checkpoint, Naming, Shapes, Weights
 from cypris_workers.checkpoint.files import Repository
-from cypris_workers.checkpoint.gguf.config import HEAD, ROPE_DIVISORS, read_architecture, read_config
-from cypris_workers.checkpoint.gguf.header import Entry, Metadata, read_header
+from cypris_workers.checkpoint.gguf.config import read_architecture, read_config
+from cypris_workers.checkpoint.gguf.header import Entry, Header, Metadata, read_header
 from cypris_workers.checkpoint.gguf.locate import locate
-from cypris_workers.checkpoint.gguf.tensors import key_of, map_entries, open_tensor
+from cypris_workers.checkpoint.gguf.names import find_sources
+from cypris_workers.checkpoint.gguf.stated import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS, Stated
+from cypris_workers.checkpoint.gguf.tensors import Mapper, join_expansion, map_entries, open_tensor
 from cypris_workers.checkpoint.gguf.tokenizer import Vocabulary
+from cypris_workers.checkpoint.sources import Source
+from cypris_workers.checkpoint.stored import map_tensor
 from cypris_workers.checkpoint.text import build_text_interface
 
 SAMPLING_KEYS = {
@@ -29,28 +33,28 @@ log = logging.getLogger(__name__)
 def find_gguf(repository: Repository, *, preferred: bool) -> Checkpoint | None:
     """Where there are other weights too, GGUF is taken only if it is `preferred` or the name has a :TAG."""
     parts = locate(repository, preferred=preferred)
-    return Gguf(parts) if parts else None
+    return Gguf([read_header(path) for path in parts], map_tensor) if parts else None
 
 
 class Gguf:
-    def __init__(self, parts: list[Path]) -> None:
-        log.info("Reading the GGUF file %s.", parts[0])
-        self._metadata, self._entries = _read_parts(parts)
+    def __init__(self, parts: list[Header], mapper: Mapper) -> None:
+        self._metadata, self._entries = _join_parts(parts)
+        log.info("Reading the GGUF file %s.", self._metadata.path)
         self._architecture = read_architecture(self._metadata)
-        self._stored = map_entries(self._entries.values())
-        self.config = read_config(self._metadata, self._architecture, self._stored)
+        self._stored = map_entries(self._entries.values(), mapper)
+        self.config = read_config(Stated(self._metadata, self._architecture, self._stored))
 
-    def weights(self, shapes: Shapes) -> Weights:
-        names = {key_of(name): name for name in shapes}
-        if missing := [key for key in names if key not in self._entries and key != HEAD]:
-            more = f" and {len(missing) - 1} more" if missing[1:] else ""
-            raise StartupError(f"{self._metadata.path} lacks {missing[0]}{more}")
+    def sources(self, shapes: Shapes, naming: Naming) -> dict[str, Source]:
+        return find_sources(shapes, self._architecture, self._entries)
+
+    def weights(self, shapes: Shapes, projections: Collection[str]) -> Weights:
         weights: Weights = {}
-        for key in self._entries.keys() - {ROPE_DIVISORS}:
-            # llama.cpp rotates neighbouring values in this architecture, so its converter reorders Q and K.
-            interleaved = self._architecture == "llama" and (".attn_q." in key or ".attn_k." in key)
-            head = self.config["head_dim"] if interleaved else None
-            weights[names.get(key, key)] = open_tensor(self._entries[key], self._stored[key], head)
+        for key in self._entries.keys() - {DIVISORS, SHORT_DIVISORS, LONG_DIVISORS}:
+            weights[key] = open_tensor(self._entries[key], self._stored[key], *self._interleaving(key))
+        for key in (key for key in shapes if ".attn_kv_b." in key):  # Files have it whole, in halves, or both.
+            keys, values = (weights.pop(key.replace("_kv_", half), None) for half in ("_k_", "_v_"))
+            if keys and values and key not in weights:
+                weights[key] = join_expansion(key, shapes[key], self.config["num_attention_heads"], keys, values)
         return weights
 
     def text(self, options: ModelConfig, vocab_size: int) -> TextInterface:
@@ -62,14 +66,21 @@ class Gguf:
         }
         return build_text_interface(options, vocab_size, vocabulary.build, vocabulary.end_tokens(), sampling)
 
+    def _interleaving(self, key: str) -> tuple[int, int]:
+        """Heads, and their size. llama.cpp rotates neighbouring lanes in Llama, so its converter reorders Q and K."""
+        if self._architecture != "llama":
+            return 0, 0
+        queries, keys = self.config["num_attention_heads"], self.config["num_key_value_heads"]
+        heads = {".attn_q.": queries, ".attn_k.": keys, ".attn_qkv.": queries + keys}
+        return sum(count for part, count in heads.items() if part in key), self.config["head_dim"]
 
-def _read_parts(paths: list[Path]) -> tuple[Metadata, dict[str, Entry]]:
+
+def _join_parts(headers: list[Header]) -> tuple[Metadata, dict[str, Entry]]:
     """Only the first part has the model's metadata."""
-    headers = [read_header(path) for path in paths]
     entries: dict[str, Entry] = {}
     for index, (metadata, own) in enumerate(headers):
         number, count = metadata.get("split.no", int, 0), metadata.get("split.count", int, 1) or 1
-        if (number, count) != (index, len(paths)):
+        if (number, count) != (index, len(headers)):
             raise StartupError(
                 f"{metadata.path} is part {number + 1} of {count}, so its name must end in "
                 f"-{number + 1:05}-of-{count:05}.gguf, beside the others"

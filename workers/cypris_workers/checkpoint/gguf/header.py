@@ -55,6 +55,13 @@ class Entry:
         return f"{self.key} in {self.path.name}"
 
 
+Header = tuple[Metadata, list[Entry]]
+
+
+class CutShortError(StartupError):
+    """The bytes end before the header does."""
+
+
 def has_magic(path: Path) -> bool:
     try:
         with path.open("rb") as file:
@@ -63,25 +70,31 @@ def has_magic(path: Path) -> bool:
         return False
 
 
-def read_header(path: Path) -> tuple[Metadata, list[Entry]]:
+def read_header(path: Path) -> Header:
     try:
-        with path.open("rb") as file:
-            if not (front := file.read(64)).startswith(MAGIC):
-                what = "a Git LFS pointer: run git lfs pull" if b"git-lfs" in front else "not a GGUF file"
-                raise StartupError(f"{path} is {what}")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).parse()
+        if not path.stat().st_size:
+            return parse_header(path, b"")  # An empty file cannot be mapped.
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return parse_header(path, data)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
 
 
+def parse_header(path: Path, data: bytes | mmap.mmap) -> Header:
+    """`data` is the file, or its front."""
+    if not (front := data[:64]).startswith(MAGIC):
+        what = "a Git LFS pointer: run git lfs pull" if b"git-lfs" in front else "not a GGUF file"
+        raise StartupError(f"{path} is {what}")
+    return _Parser(path, data).parse()
+
+
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: bytes | mmap.mmap) -> None:
         self._path, self._data = path, data
         self._at = len(MAGIC)
         self._subject = "its header"  # What is being read, for errors.
 
-    def parse(self) -> tuple[Metadata, list[Entry]]:
+    def parse(self) -> Header:
         if (version := self._number("I")) not in VERSIONS:
             what = "big-endian GGUF" if version / 2**24 in VERSIONS else f"GGUF version {version}"
             raise StartupError(f"{self._path} is {what}; versions 2 and 3, little-endian, are supported")
@@ -130,7 +143,7 @@ class _Parser:
             start = end + _LENGTH.size
             end = start + (_LENGTH.unpack_from(data, end)[0] if start <= size else 0)
             if end > size or end - start > LONGEST_STRING:
-                raise self._fault("a string runs past its end")
+                raise self._fault("a string runs past its end", CutShortError)
             strings.append(data[start:end].decode("utf-8", "backslashreplace"))
         self._at = end
         return strings
@@ -147,8 +160,8 @@ class _Parser:
         numbers = struct.Struct(f"<{count}{letter}")
         start, self._at = self._at, self._at + numbers.size
         if self._at > len(self._data):
-            raise self._fault("it ends there")
+            raise self._fault("it ends there", CutShortError)
         return numbers.unpack_from(self._data, start)
 
-    def _fault(self, cause: str) -> StartupError:
-        return StartupError(f"{self._path} is cut short or damaged at {self._subject}: {cause}")
+    def _fault(self, cause: str, kind: type[StartupError] = StartupError) -> StartupError:
+        return kind(f"{self._path} is cut short or damaged at {self._subject}: {cause}")

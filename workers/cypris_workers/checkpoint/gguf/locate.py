@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.files import Repository
+from cypris_workers.checkpoint.files import Repository, matches
 from cypris_workers.checkpoint.folder import NOT_WEIGHTS
 from cypris_workers.checkpoint.gguf.header import has_magic
 
@@ -23,9 +23,20 @@ log = logging.getLogger(__name__)
 
 def locate(repository: Repository, *, preferred: bool) -> list[Path]:
     """The parts in order; or none, if the model is not GGUF. The name may end in :TAG, to pick among several."""
+    repository, names = choose_parts(repository, preferred=preferred)
+    if not names:
+        return []
+    found = repository.fetch([glob.escape(name) for name in names])
+    return all_present([found / name for name in names])
+
+
+def choose_parts(repository: Repository, *, preferred: bool) -> tuple[Repository, list[str]]:
+    """As `locate`, but only where the parts are and what they are called there."""
     given, tag = os.path.expanduser(repository.name), None
     if os.path.isfile(given):
-        return _locate_file(Path(given), preferred)
+        path = Path(given)
+        is_gguf = preferred or path.suffix.lower() == ".gguf" or has_magic(path)
+        return Repository(str(path.parent)), _part_names(path.name) if is_gguf else []
     if ":" in given and not os.path.isdir(given):
         name, _, tag = repository.name.rpartition(":")
         repository = replace(repository, name=name)
@@ -36,20 +47,13 @@ def locate(repository: Repository, *, preferred: bool) -> list[Path]:
     elif tag is None and given.lower().endswith(".gguf"):
         raise StartupError(f"the file {os.path.abspath(given)} does not exist (on the hub, write OWNER/MODEL:FILE)")
     else:
-        return []
+        return repository, []
 
+    files = {name: is_gguf for name, is_gguf in files.items() if not matches(name, repository.ignored)}
     models = _models(files)
     if tag is None and (not models or (_has_other_weights(files) and not preferred)):
-        return []
-    names = _part_names(_choose(repository.name, models, tag))
-    found = repository.fetch([glob.escape(name) for name in names])
-    return _all_present([found / name for name in names])
-
-
-def _locate_file(path: Path, preferred: bool) -> list[Path]:
-    if not (preferred or path.suffix.lower() == ".gguf" or has_magic(path)):
-        return []
-    return _all_present([path.with_name(name) for name in _part_names(path.name)])
+        return repository, []
+    return repository, _part_names(_choose(repository.name, models, tag))
 
 
 def _list_folder(folder: Path) -> dict[str, bool]:
@@ -61,6 +65,8 @@ def _list_folder(folder: Path) -> dict[str, bool]:
 
 def _list_hub(repository: Repository, wanted: bool) -> dict[str, bool]:
     """As `_list_folder`. Unless GGUF is `wanted`, a model whose other weights are cached costs no request."""
+    if repository.use_modelscope:
+        return _by_suffix(repository.modelscope.list_files())
     from huggingface_hub import HfApi, snapshot_download  # Slow to import, and a folder does not need it.
 
     name, revision = repository.name, repository.revision
@@ -81,7 +87,11 @@ def _list_hub(repository: Repository, wanted: bool) -> dict[str, bool]:
         elif wanted:
             repository.fetch([])  # It fails too, and says why.
         return cached
-    return {sibling.rfilename: sibling.rfilename.lower().endswith(".gguf") for sibling in siblings}
+    return _by_suffix(sibling.rfilename for sibling in siblings)
+
+
+def _by_suffix(names: Iterable[str]) -> dict[str, bool]:
+    return {name: name.lower().endswith(".gguf") for name in names}
 
 
 def _models(files: dict[str, bool]) -> list[str]:
@@ -103,13 +113,13 @@ def _is_side_file(name: str) -> bool:
 
 
 def _choose(source: str, models: list[str], tag: str | None) -> str:
-    matches = _matching(models, tag) if tag else models
-    if len(matches) == 1:
-        return matches[0]
+    fitting = _matching(models, tag) if tag else models
+    if len(fitting) == 1:
+        return fitting[0]
     if not models:
         raise StartupError(f"{source} has no GGUF model")
-    problem = "several GGUF models" if matches else "no GGUF model"
-    choices = _tags(matches or models, models)
+    problem = "several GGUF models" if fitting else "no GGUF model"
+    choices = _tags(fitting or models, models)
     raise StartupError(
         f"{source} has {problem}{f' named {tag}' if tag else ''}: pick one of {', '.join(choices)}, "
         f"as in {source}:{choices[0]}"
@@ -136,7 +146,7 @@ def _part_names(name: str) -> list[str]:
     return [PART_NUMBER.sub(f"-{index + 1:05}-of-{count:05}", name) for index in range(count)]
 
 
-def _all_present(paths: list[Path]) -> list[Path]:
+def all_present(paths: list[Path]) -> list[Path]:
     for number, path in enumerate(paths, 1):
         if not os.path.isfile(path):
             raise StartupError(f"{path} is missing: it is part {number} of the model's {len(paths)}")

@@ -11,8 +11,16 @@ _BLANKS = r"\s+(?!\S)|\s+"
 _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|{_BLANKS}"
 _LLAMA3 = rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|\s*[\r\n]+|{_BLANKS}"
 _QWEN2 = _LLAMA3.replace("{1,3}", "")
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|\s*[\r\n]+|{_BLANKS}"
+_WORDS = (rf"{_LEAD}{_UPPER}*{_LOWER}+", rf"{_LEAD}{_UPPER}+{_LOWER}*")
+_AFTER_NUMBERS = rf"{_MARKS}[\r\n/]*|\s*[\r\n]+|{_BLANKS}"
+_TEKKEN = "|".join([*_WORDS, r"\p{N}", _AFTER_NUMBERS])
+_GPT4O = "|".join([*(f"{word}(?i:{_CONTRACTION})?" for word in _WORDS), r"\p{N}{1,3}", _AFTER_NUMBERS])
 _IDEOGRAPHS = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_CASED = r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10d0}-\x{10ff}\x{1d400}-\x{1d7ff}]]+"  # Not Georgian, nor mathematics.
+_SIGNS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
+_DEEPSEEK3 = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|" + _BLANKS
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,9 @@ SPLITTINGS = {
         "gpt-2 a.x-4.0 gigachat mellum mpt olmo phi-2 trillion": Splitting((_GPT2,)),
         "smollm codeshell command-r exaone minerva-7b refact starcoder": Splitting((r"\p{N}", _GPT2)),
         "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _IDEOGRAPHS, r"\p{N}")),
+        "deepseek-llm": Splitting((r"[\r\n]", _CASED, _SIGNS, r"\s+$", _IDEOGRAPHS, r"\p{N}+")),
+        "deepseek-v3": Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3)),
+        "gpt-4o kanana2": Splitting((_GPT4O,)),
     }.items()
     for name in names.split()
 }

@@ -20,10 +20,14 @@ SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 END_TEXTS = {
     *(f"<|{word}|>" for word in ("eot_id", "eom_id", "im_end", "end", "endoftext", "end_of_text")),
+    *(f"<|{word}|>" for word in ("return", "call", "eom", "END_OF_TURN_TOKEN")),
     *(f"<|{word}|>" for word in ("fim_pad", "fim_repo", "repo_name", "file_sep")),
     *(f"<{word}>" for word in ("/s", "eos", "EOT", "end_of_turn", "end_of_utterance", "fim_pad", "reponame")),
     "<\uff5cend▁of▁sentence\uff5c>",
 }
+# Beside the first, the second ends nothing: harmony has it between a reply's parts, and to Gemma it is HTML.
+NOT_END_TEXTS = {"<|return|>": "<|end|>", "<end_of_turn>": "</s>"}
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # Its other markers swallow the blanks after them.
 MARKER = re.compile(r"<\|\w+\|>")
 
 log = logging.getLogger(__name__)
@@ -50,7 +54,9 @@ class Vocabulary:
 
     def end_tokens(self) -> set[int]:
         named = {token for role in END_ROLES if (token := self._id_of(role)) is not None}
-        return named | {i for i, text in enumerate(self._tokens) if text in END_TEXTS and self._kinds[i] != Kind.NORMAL}
+        ends = {text: i for i, text in enumerate(self._tokens) if text in END_TEXTS and self._kinds[i] != Kind.NORMAL}
+        others = {other for text, other in NOT_END_TEXTS.items() if text in ends}
+        return named | {token for text, token in ends.items() if text not in others}
 
     def build(self) -> tuple[Tokenizer, Settings]:
         if self._model not in ("gpt2", "llama") or not self._tokens:
@@ -65,6 +71,7 @@ class Vocabulary:
             **{name: tokenizer.id_to_token(token) for name, token in named.items() if token is not None},
             "add_bos_token": self._metadata.get(f"{PREFIX}.add_bos_token", bool, adds_bos),
             "chat_template": self._metadata.get("tokenizer.chat_template", str, None),
+            "tool_template": self._metadata.get("tokenizer.chat_template.tool_use", str, None),
         }
 
     def _byte_level(self, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
@@ -118,11 +125,13 @@ class Vocabulary:
 
     def _add_tokens(self, tokenizer: Tokenizer) -> None:
         control = self.end_tokens() | {self._id_of("bos")}
+        strips = self._model == "llama" and self._metadata.get("general.architecture", str, "") == "phi3"
         for_text = []
         for token, (text, kind) in enumerate(zip(self._tokens, self._kinds, strict=True)):
             special = kind in (Kind.UNKNOWN, Kind.CONTROL) or token in control
             if special or kind == Kind.USER:
-                for_text.append(AddedToken(text, special=special, normalized=False))
+                rstrip = strips and text not in PHI3_UNSTRIPPED
+                for_text.append(AddedToken(text, special=special, normalized=False, rstrip=rstrip))
         tokenizer.add_tokens(for_text)
 
     def _id_of(self, role: str) -> int | None:

@@ -1,0 +1,111 @@
+"""Where a model's tensor comes from, when a checkpoint names, joins or turns it differently."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cypris_kernels.packed.layout import Packed
+from cypris_kernels.packed.reference import dequantize_reference
+from cypris_workers.checkpoint.stored import Stored
+from cypris_workers.formats.cutting import Cut, Kept
+from cypris_workers.formats.quantized import Quantized
+
+Weight = Stored | Quantized
+
+CPU = torch.device("cpu")
+CODES = ("weight", "qweight", "weight_packed", "B")  # In any format, a linear layer has one of these tensors.
+EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
+EXPERTS_TENSOR = re.compile(r"(.+\.experts)\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
+
+
+class Source(NamedTuple):
+    """A tensor of the checkpoint, which several of the model's may share.
+
+    The experts' tensors come from one with the experts as its first axis, or else from one for each.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    take: Callable[[Weight], Weight] = lambda whole: whole  # Gives the model's tensor, without reading anything.
+    experts: int = 0  # If set, each of so many has its own tensor. Its number stands for "{}" in the name.
+    rows: slice = slice(None)  # Those of each expert that the model's tensor has, if they are stacked.
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name.format(expert) for expert in range(self.experts)] if self.experts else [self.name]
+
+
+def renamed(name: str, spellings: Mapping[str, str]) -> str:
+    """`spellings` has the checkpoint's for pieces of the model's names. They are replaced in turn."""
+    for ours, theirs in spellings.items():
+        name = name.replace(ours, theirs)
+    return name
+
+
+def rows_of(name: str, total: int, kept: Kept, shape: tuple[int, ...]) -> Source:
+    """`shape` is that of the kept rows."""
+    return Source(name, (total, *shape[1:]), Cut(rows=kept).apply)
+
+
+def joined(name: str, shape: tuple[int, ...], whole: str, parts: Mapping[str, int]) -> Source | None:
+    """If the name is that of one of these sibling layers, whose rows the layer `whole` has in turn."""
+    first = 0
+    for part, rows in parts.items():
+        if f".{part}." in name:
+            return rows_of(
+                name.replace(f".{part}.", f".{whole}."), sum(parts.values()), range(first, first + rows), shape
+            )
+        first += rows
+    return None
+
+
+def of_experts(
+    name: str, shape: tuple[int, ...], stored: Collection[str], parts: tuple[str, str, str] = EXPERT_PARTS
+) -> Source:
+    """For any tensor of a model with a `Mixture`, once the name of the block around `experts` is the checkpoint's.
+
+    `parts` are what the family calls an expert's gate, up and down projections, where it does not stack them.
+    """
+    if not (match := EXPERTS_TENSOR.fullmatch(name)):
+        return Source(name, shape)
+    (block, part, kind), (count, rows, *inputs) = match.groups(), shape
+    if f"{block}.down_proj" not in stored:
+        own = part if has_layer(stored, f"{block}.0.down_proj") else parts[EXPERT_PARTS.index(part)]
+        return Source(f"{block}.{{}}.{own}.{kind}", shape[1:], experts=count)
+    if part == "down_proj":
+        return Source(f"{block}.down_proj", shape)
+    half = slice(rows) if part == "gate_proj" else slice(rows, None)
+    return Source(f"{block}.gate_up_proj", (count, 2 * rows, *inputs), rows=half)
+
+
+def has_layer(stored: Collection[str], layer: str) -> bool:
+    return any(f"{layer}.{codes}" in stored for codes in CODES)
+
+
+def transposed(source: Source) -> Source:
+    """For a matrix that is stored as [inputs, outputs], or a stack of plain ones."""
+
+    def turned(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], shape[-1], shape[-2])
+
+    def take(whole: Weight) -> Weight:
+        plain = unpacked(whole)
+        return source.take(replace(plain, shape=turned(plain.shape), read=lambda: plain.read().mT))
+
+    return source._replace(shape=turned(source.shape), take=take)
+
+
+def unpacked(weight: Weight) -> Stored:
+    """For a parameter that no packed product reads. Each read unpacks all of it."""
+    if isinstance(weight, Stored):
+        return weight
+
+    def read() -> Tensor:
+        weight.fill(packed := Packed.empty(weight.layout, weight.rows, weight.order, CPU))
+        return dequantize_reference(packed)
+
+    return Stored(weight.path, weight.key, weight.shape, torch.float32, read)
