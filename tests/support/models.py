@@ -18,12 +18,20 @@ def write_tiny_model(folder, model_type="llama", **settings):
     shape = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
     config = transformers.AutoConfig.for_model(model_type, **shape | {"bos_token_id": 0, "eos_token_id": 1} | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
-        parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        parameter.normal_(1.0 if "norm" in name or ".ln_" in name else 0.0, 0.2)
+    for correction in corrections_of(model):
+        correction.normal_(0, 0.2)
     model.save_pretrained(folder)
     write_tokenizer(folder, VOCAB)
     return model
+
+
+def corrections_of(model):
+    """Of routers' scores. They are learned and saved, but transformers does not count them as parameters."""
+    return [buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
 
 
 def edit_json(path, **changes):

@@ -4,32 +4,15 @@ import random
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from cypris_proto.sampling import Sampling
-from tests.support.local_engine import LocalEngine
-from tests.support.models import VOCAB, edit_json, reference_logprobs, write_tiny_model
+from tests.support.families import CASES, NATIVE
+from tests.support.families.dense import LLAMA3, YARN
+from tests.support.local_engine import LocalEngine, RanksEngine
+from tests.support.models import VOCAB, corrections_of, edit_json, reference_logprobs, write_tiny_model
 
 SCORED = Sampling(temperature=0, logprobs=VOCAB, prompt_logprobs=VOCAB)
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
-MIXED_LAYERS = ["full_attention", "sliding_attention"]
-
-FAMILIES = {
-    "llama 2": ("llama", {"num_key_value_heads": 4}),
-    "llama 3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e4, **LLAMA3}}),
-    "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
-    "llama, linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}}),
-    "llama, dynamic rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
-    "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
-    "mistral, sliding": ("mistral", {"sliding_window": 20}),
-    "mistral, some layers sliding": ("ministral", {"sliding_window": 20, "head_dim": 16, "layer_types": MIXED_LAYERS}),
-    "qwen2, yarn": ("qwen2", {"rope_parameters": YARN}),
-    "qwen2, some layers sliding": (
-        "qwen2",
-        {"num_hidden_layers": 5, "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2},
-    ),
-    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
-}
 
 
 def random_prompts(*lengths):
@@ -46,19 +29,41 @@ def assert_matches(engine, reference):
             assert len(result.scores) == (len(result.tokens) - 1 if sampling is SCORED else 24)
             assert result.errors_against(logprobs).abs().max() < 1e-3
             assert result.tokens[len(prompt) :] == logprobs[-24:].argmax(1).tolist()
-    assert results[3].cached_tokens == 128
+    assert results[3].cached_tokens == (0 if engine.description.layer_groups[-1].recurrent else 128)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CASES)
 def test_logits_match_transformers(family, tmp_path):
-    model_type, settings = FAMILIES[family]
+    model_type, settings = CASES[family]
     reference = write_tiny_model(tmp_path, model_type, **settings)
-    assert_matches(LocalEngine(tmp_path, dtype="float32"), reference)
+    assert_matches(engine := LocalEngine(tmp_path, dtype="float32"), reference)
+    assert engine.description.parameters == reference.num_parameters() + sum(map(len, corrections_of(reference)))
+    assert engine.model.is_capturable
+
+
+@pytest.mark.parametrize("family", NATIVE)
+def test_three_ranks_by_two_stages_match_transformers(family, tmp_path):
+    model_type, settings = CASES[family]
+    reference = write_tiny_model(tmp_path, model_type, **settings)
+    engine = RanksEngine(tmp_path, min(3, reference.config.num_attention_heads), stages=2, dtype="float32")
+    for result in engine.generate(random_prompts(60, 3), 3, SCORED):
+        assert result.errors_against(reference_logprobs(reference, result.tokens)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["jamba", "deepseek v3", "olmoe: experts"])
+def test_nothing_keeps_the_cache_that_the_full_one_replaces(family, tmp_path):
+    """A card has no room for both."""
+    model_type, settings = CASES[family]
+    write_tiny_model(tmp_path, model_type, **settings)
+    (engine := LocalEngine(tmp_path, graphs=False, dtype="float32")).generate(random_prompts(3), 2, SCORED)
+    replaced = StorageWeakRef(engine.runner.kv_store._words.untyped_storage())
+    engine.runner.kv_store.fill_out()
+    assert replaced.expired()
 
 
 @pytest.mark.parametrize("type_key", ["type", "rope_type"])
 def test_the_config_spellings_of_transformers_4(type_key, tmp_path):
-    reference = write_tiny_model(tmp_path, **FAMILIES["llama 3"][1])
+    reference = write_tiny_model(tmp_path, **CASES["llama 3"][1])
     old = {"rope_theta": 50000, "rope_scaling": {type_key: "llama3", **LLAMA3}, "torch_dtype": "float32"}
     edit_json(tmp_path / "config.json", rope_parameters=..., dtype=..., head_dim=..., mlp_bias=..., **old)
     assert_matches(LocalEngine(tmp_path, dtype="float32"), reference)
@@ -72,7 +77,7 @@ def test_rope_options_replace_the_configs(tmp_path):
 
 
 def test_dynamic_rope_beyond_the_trained_length_matches_at_the_served_length(tmp_path):
-    reference = write_tiny_model(tmp_path, max_position_embeddings=128, **FAMILIES["llama, dynamic rope"][1])
+    reference = write_tiny_model(tmp_path, max_position_embeddings=128, **CASES["llama, dynamic rope"][1])
     engine = LocalEngine(tmp_path, dtype="float32")
     assert (engine.description.default_length, engine.description.longest_length) == (128, 256)
     (result,) = engine.generate(random_prompts(256), 0, SCORED)

@@ -6,11 +6,17 @@ from torch import Tensor, nn
 
 from cypris_kernels.attention import paged_attention
 from cypris_kernels.attention.work import Work
+from cypris_kernels.mamba.state import PagedState, Runs
 from cypris_kernels.paged import PagedKV, Tokens
 from cypris_kernels.rope import HeadNorm, rope_and_store
+from cypris_workers.formats.cutting import Cut
 from cypris_workers.layers.linear import Linear, MergedLinear
-from cypris_workers.layers.norm import RMSNorm
+from cypris_workers.layers.norm import Norm
+from cypris_workers.layers.parameters import blank
+from cypris_workers.layers.splitting import Splittable
 from cypris_workers.models.config import DecoderConfig
+from cypris_workers.parallel.peers import Peers
+from cypris_workers.parallel.shares import Share
 
 
 @dataclass(frozen=True)
@@ -18,25 +24,55 @@ class Batch:
     token_ids: Tensor  # [tokens] int32
     tokens: Tokens
     work: Work
-    caches: list[PagedKV]  # By layer.
-    angles: Tensor  # The rotary table.
+    caches: dict[int, PagedKV]  # By layer.
+    angles: dict[int, Tensor]  # The rotary table, of the layers that have one.
+    states: dict[int, PagedState]  # Of the recurrent layers.
+    runs: Runs | None  # If there are any.
 
 
-class Attention(nn.Module):
-    def __init__(self, config: DecoderConfig, layer: int) -> None:
+class Attention(nn.Module, Splittable):
+    def __init__(
+        self,
+        config: DecoderConfig,
+        layer: int,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        norms: tuple[Norm, Norm] | None = None,  # Of each query head and each key head.
+        interleaved: bool = False,  # RoPE pairs neighbouring lanes.
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: bool = False,
+    ) -> None:
         super().__init__()
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv_proj = MergedLinear(config.hidden, parts, bias=config.qkv_bias)
-        self.o_proj = Linear(queries, config.hidden, bias=config.output_bias)
-        self.q_norm = RMSNorm(config.head_size, config.norm_eps) if config.head_norm else None
-        self.k_norm = RMSNorm(config.head_size, config.norm_eps) if config.head_norm else None
-        self._layer = layer
-        self._scale = config.head_size**-0.5
+        self.qkv_proj = MergedLinear(config.hidden, parts, bias=qkv_bias)
+        self.o_proj = Linear(queries, config.hidden, bias=output_bias)
+        self.q_norm = norms[0] if norms else None
+        self.k_norm = norms[1] if norms else None
+        self.sinks = blank(config.heads) if sinks else None
+        self._layer, self._head_size, self._interleaved = layer, config.head_size, interleaved
+        self._scale, self._soft_cap = scale or config.head_size**-0.5, soft_cap
+
+    def split(self, share: Share, peers: Peers) -> None:
+        size = self._head_size
+        queries, keys = (range(heads.start * size, heads.stop * size) for heads in (share.heads, share.kv_heads))
+        self.qkv_proj.keep_rows(queries, keys, keys)
+        self.o_proj.keep_inputs(queries, peers)
+
+    def parameter_cuts(self, share: Share) -> dict[str, Cut]:
+        cuts = {} if self.sinks is None else {"sinks": Cut(share.heads)}
+        if self.q_norm and self.q_norm.weight.dim() > 1:
+            cuts |= {"q_norm.weight": Cut(share.heads), "k_norm.weight": Cut(share.kv_heads)}
+        return cuts
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        cache = batch.caches[self._layer]
-        q_norm, k_norm = self.q_norm, self.k_norm
-        norm = HeadNorm(q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else None
-        queries = rope_and_store(self.qkv_proj.forward(x), batch.angles, norm, batch.tokens, cache)
-        return self.o_proj.forward(paged_attention(queries, self._scale, batch.tokens, cache, batch.work).flatten(1))
+        cache, angles, tokens = batch.caches[self._layer], batch.angles.get(self._layer), batch.tokens
+        q, k = self.q_norm, self.k_norm
+        norm = HeadNorm(q.weight, k.weight, q.eps, q.style, q.bias, k.bias) if q and k else None
+        queries = rope_and_store(self.qkv_proj.forward(x), angles, norm, tokens, cache, self._interleaved)
+        out = paged_attention(
+            queries, self._scale, tokens, cache, batch.work, soft_cap=self._soft_cap, sinks=self.sinks
+        )
+        return self.o_proj.forward(out.flatten(1))

@@ -1,13 +1,16 @@
 """Linear layers and the embedding table. Their weights may be plain or packed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from cypris_kernels.packed import look_up, stacked_linear
-from cypris_workers.formats.quantized import Quantized
-from cypris_workers.layers.parameters import Matrix, blank
+from cypris_workers.formats.cutting import Cut, Kept
+from cypris_workers.layers.parameters import Matrix
+from cypris_workers.layers.splitting import Splittable
+from cypris_workers.parallel.peers import Peers
+from cypris_workers.parallel.shares import Share
 
 
 class MergedLinear(Matrix):
@@ -15,30 +18,54 @@ class MergedLinear(Matrix):
 
     def __init__(self, inputs: int, parts: Mapping[str, int], *, bias: bool = False, gated: bool = False) -> None:
         """With `gated`, the first half of the outputs goes through SiLU and multiplies the second."""
-        super().__init__(inputs, parts)
-        self.bias = blank(sum(parts.values())) if bias else None
+        super().__init__(inputs, parts, bias=bias)
         self._gated = gated
 
     def forward(self, x: Tensor) -> Tensor:
-        return stacked_linear(x, self.stack, self.bias, self._gated)
+        with self.residence:
+            return stacked_linear(x, self.stack, self.bias, self._gated)
 
 
 class Linear(MergedLinear):
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         super().__init__(inputs, {"": outputs}, bias=bias)
+        self._peers: Peers | None = None
+
+    def keep_inputs(self, kept: Kept, peers: Peers) -> None:
+        """The ranks' results are summed, so only one adds the bias."""
+        self.cuts, self.inputs, self._peers = [Cut(inputs=kept)], len(kept), peers
+        if peers.index:
+            self.bias = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = super().forward(x)
+        return self._peers.all_reduce(out) if self._peers else out
 
 
-class Embedding(Matrix):
+class Embedding(Matrix, Splittable):
+    """A row for each token. It is also the head, whether or not that is tied."""
+
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__(width, {"": vocab_size})
+        self._peers: Peers | None = None
 
-    def place(self, forms: Sequence[Quantized | None], dtype: torch.dtype, device: torch.device) -> None:
-        super().place(forms, dtype, device)
-        self._dtype = dtype
+    def split(self, share: Share, peers: Peers) -> None:
+        self._peers, self._vocabularies, self._own = peers, share.vocabularies, share.vocabularies[peers.index]
+        self.keep_rows(self._own)
 
-    def forward(self, token_ids: Tensor) -> Tensor:
-        return look_up(self.stack[0], token_ids, self._dtype)
+    def forward(self, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
+        if not self._peers:
+            return look_up(self.stack[0], token_ids, dtype)
+        nearest = token_ids.clamp(self._own[0], self._own[-1])
+        rows = look_up(self.stack[0], nearest - self._own[0], dtype)
+        return self._peers.all_reduce(rows.masked_fill_((nearest != token_ids)[:, None], 0))
 
     def unembed(self, hidden: Tensor) -> Tensor:
-        """The logits of a model whose head is tied to this table."""
-        return stacked_linear(hidden, self.stack, None, False)
+        """The logits of the whole vocabulary."""
+        own = stacked_linear(hidden, self.stack, None, False)
+        if not self._peers:
+            return own
+        blocks = own.new_empty(self._peers.width, len(own), max(map(len, self._vocabularies)))
+        blocks[self._peers.index, :, : len(self._own)] = own
+        self._peers.all_gather(blocks)
+        return torch.cat([block[:, : len(part)] for block, part in zip(blocks, self._vocabularies, strict=True)], dim=1)

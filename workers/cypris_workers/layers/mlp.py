@@ -2,14 +2,34 @@
 
 from torch import Tensor, nn
 
+from cypris_kernels.activation import Activation, activate
+from cypris_kernels.packed.layout import UNUSED
+from cypris_workers.formats.cutting import Kept
 from cypris_workers.layers.linear import Linear, MergedLinear
+from cypris_workers.layers.splitting import Splittable
+from cypris_workers.parallel.peers import Peers
+from cypris_workers.parallel.shares import Share
 
 
-class GatedMlp(nn.Module):
-    def __init__(self, hidden: int, width: int, *, bias: bool) -> None:
+class Mlp(nn.Module, Splittable):
+    def __init__(
+        self, hidden: int, width: int, activation: Activation = "silu", *, gated: bool = True, bias: bool = False
+    ) -> None:
         super().__init__()
-        self.gate_up_proj = MergedLinear(hidden, {"gate_proj": width, "up_proj": width}, bias=bias, gated=True)
+        self._activation, self._gated, self._fused = activation, gated, gated and activation == "silu"
+        parts = {"gate_proj": width, "up_proj": width} if gated else {"up_proj": width}
+        self.gate_up_proj = MergedLinear(hidden, parts, bias=bias, gated=self._fused)
         self.down_proj = Linear(width, hidden, bias=bias)
 
+    def split(self, share: Share, peers: Peers) -> None:
+        """Neurons may go to any rank. So under act-order, a rank takes those of whole groups of the down projection."""
+        own = share.part_of(self.down_proj.inputs)
+        neurons: Kept = own
+        if (form := self.down_proj.forms[0]) and (order := form.order) is not None:
+            neurons = order[order != UNUSED][own.start : own.stop].long().sort().values
+        self.gate_up_proj.keep_rows(*[neurons] * len(self.gate_up_proj.parts))
+        self.down_proj.keep_inputs(neurons, peers)
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj.forward(self.gate_up_proj.forward(x))
+        wide = self.gate_up_proj.forward(x)
+        return self.down_proj.forward(wide if self._fused else activate(wide, self._activation, self._gated))

@@ -1,11 +1,15 @@
 """Rotary position embeddings and the ways in which models stretch them."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 import torch
 from msgspec import Meta, Struct
 from torch import Tensor
+
+from cypris_proto.config import ModelConfig
+from cypris_proto.errors import StartupError
 
 Factor = Annotated[float, Meta(gt=0)]
 
@@ -35,6 +39,20 @@ class Rotary(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="defa
 
     def amplitude(self) -> float:
         return 1.0
+
+    def lists(self) -> list[tuple[float, ...]]:
+        """The settings that have a number for each frequency."""
+        return []
+
+    def stretched(self, length: int) -> "YarnRotary":
+        """By the least factor that reaches the length, since stretching costs short texts some quality."""
+        trained = self.max_position_embeddings
+        return YarnRotary(
+            rope_theta=self.rope_theta,
+            max_position_embeddings=length,
+            original_max_position_embeddings=trained,
+            factor=length / trained,
+        )
 
 
 class LinearRotary(Rotary, frozen=True, kw_only=True, tag="linear"):
@@ -119,8 +137,64 @@ class DividedRotary(Rotary, frozen=True, kw_only=True, tag="divided"):
     def frequencies(self, head_size: int, length: int) -> Tensor:
         return _geometric(self.rope_theta, head_size) / torch.tensor(self.divisors)
 
+    def lists(self) -> list[tuple[float, ...]]:
+        return [self.divisors]
 
-AnyRotary = Rotary | LinearRotary | DynamicRotary | Llama3Rotary | YarnRotary | DividedRotary
+
+class LongRotary(Rotary, frozen=True, kw_only=True, tag="longrope"):
+    """Long sequences have divisors of their own. Cached keys cannot change over, so the served length decides."""
+
+    short_factor: tuple[Factor, ...]
+    long_factor: tuple[Factor, ...]
+    original_max_position_embeddings: Annotated[int, Meta(ge=2)]
+    factor: Factor | None = None
+    attention_factor: float | None = None
+
+    def frequencies(self, head_size: int, length: int) -> Tensor:
+        divisors = self.long_factor if length > self.original_max_position_embeddings else self.short_factor
+        return _geometric(self.rope_theta, head_size) / torch.tensor(divisors)
+
+    def amplitude(self) -> float:
+        trained = self.original_max_position_embeddings
+        factor = max(1, self.factor or self.max_position_embeddings / trained)
+        return self.attention_factor or math.sqrt(1 + math.log(factor, trained))
+
+    def lists(self) -> list[tuple[float, ...]]:
+        return [self.short_factor, self.long_factor]
+
+
+AnyRotary = Rotary | LinearRotary | DynamicRotary | Llama3Rotary | YarnRotary | DividedRotary | LongRotary
+
+
+def no_rotary(length: int, options: ModelConfig) -> Rotary:
+    """For a model in which no lane turns. Only its lengths count."""
+    if options.rope_scaling is not None or options.rope_theta:
+        raise StartupError("this model has no RoPE, so --rope-scaling and --rope-theta cannot apply")
+    return Rotary(rope_theta=1, max_position_embeddings=length)
+
+
+def parse_rotary(own: dict[str, Any], trained_length: int, size: int, options: ModelConfig) -> Rotary:
+    """`own` is the model's `rope_parameters`, with their base. `size` lanes of a head turn."""
+    scaling = own if options.rope_scaling is None else options.rope_scaling
+    fields = {
+        "original_max_position_embeddings": trained_length,
+        **{name: value for name, value in scaling.items() if value is not None},
+        "max_position_embeddings": trained_length,
+        "rope_theta": options.rope_theta or scaling.get("rope_theta") or own["rope_theta"],
+        "rope_type": scaling.get("rope_type") or scaling.get("type") or "default",
+    }
+    source = "config.json" if options.rope_scaling is None else "--rope-scaling"
+    if "factor" in fields and not scaling.keys() & {"rope_type", "type"}:
+        raise StartupError(f"the RoPE scaling of {source} has a factor but no rope_type")
+    try:
+        rotary: Rotary = msgspec.convert(fields, AnyRotary, strict=False)
+    except msgspec.ValidationError as error:
+        kinds = "default, linear, dynamic, llama3, yarn or longrope"
+        raise StartupError(f"the RoPE scaling of {source} is not a valid {kinds} one: {error}") from None
+    for divisors in rotary.lists():
+        if len(divisors) != size // 2:
+            raise StartupError(f"RoPE has {len(divisors)} divisors, but the head size implies {size // 2}")
+    return rotary
 
 
 def _geometric(base: float, head_size: int) -> Tensor:

@@ -1,62 +1,80 @@
-"""Llama, and the families that differ from it only in their config: Mistral, Qwen2 and Qwen3.
+"""Llama, and the families that differ from it only in their biases, windows and head norms."""
 
-Attribute names are those of the checkpoint's tensors.
-"""
+from dataclasses import replace
+from typing import ClassVar
 
-from typing import cast
-
-import torch
-from torch import Tensor, nn
-
-from cypris_workers.layers.attention import Attention, Batch
-from cypris_workers.layers.linear import Embedding, Linear
-from cypris_workers.layers.mlp import GatedMlp
-from cypris_workers.layers.norm import RMSNorm
+from cypris_proto.config import ModelConfig
+from cypris_workers.layers.attention import Attention
+from cypris_workers.layers.mlp import Mlp
 from cypris_workers.models.config import DecoderConfig
+from cypris_workers.models.family import Names, Native, Size
 
 
-class Layer(nn.Module):
-    def __init__(self, config: DecoderConfig, index: int) -> None:
-        super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden, config.norm_eps)
-        self.self_attn = Attention(config, index)
-        self.post_attention_layernorm = RMSNorm(config.hidden, config.norm_eps)
-        self.mlp = GatedMlp(config.hidden, config.mlp_width, bias=config.mlp_bias)
+class Llama(Native, kw_only=True):
+    ARCHITECTURES: ClassVar[Names] = ("LlamaForCausalLM",)
+    MODEL_TYPES: ClassVar[Names] = ("llama",)
 
-    # A block's output is added to the residual stream by the norm that follows it.
-    def attend(self, stream: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        return self.self_attn.forward(self.input_layernorm.forward(stream, update), batch)
+    attention_bias: bool = False
+    mlp_bias: bool = False
 
-    def feed_forward(self, stream: Tensor, update: Tensor | None) -> Tensor:
-        return self.mlp.forward(self.post_attention_layernorm.forward(stream, update))
+    def attention(self, config: DecoderConfig, index: int) -> Attention:
+        return Attention(config, index, qkv_bias=self.attention_bias, output_bias=self.attention_bias)
+
+    def mlp(self) -> Mlp:
+        return Mlp(self.hidden_size, self.intermediate_size, self.activation, bias=self.mlp_bias)
 
 
-class Decoder(nn.Module):
-    def __init__(self, config: DecoderConfig) -> None:
-        super().__init__()
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden)
-        self.layers = nn.ModuleList(Layer(config, index) for index in range(len(config.windows)))
-        self.norm = RMSNorm(config.hidden, config.norm_eps)
+class Mistral(Native, kw_only=True):
+    ARCHITECTURES: ClassVar[Names] = ("MistralForCausalLM",)
+    MODEL_TYPES: ClassVar[Names] = ("mistral",)
+
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Size = 131072
+    sliding_window: Size | None = 4096
+    layer_types: list[str] | None = None
+
+    def windows(self) -> list[int | None]:
+        types = self.layer_types or ["sliding_attention"] * self.num_hidden_layers
+        return self.windows_by_type(types, self.sliding_window)
 
 
-class CausalLM(nn.Module):
-    """Past the last attention no token affects another, so the rest runs only for tokens whose logits are read."""
+class Ministral(Mistral, kw_only=True):
+    """What transformers calls a Mistral with `layer_types`."""
 
-    def __init__(self, config: DecoderConfig) -> None:
-        super().__init__()
-        self.model = Decoder(config)
-        self._layers = cast(list[Layer], list(self.model.layers))
-        self.lm_head = None if config.tied_head else Linear(config.hidden, config.vocab_size)
+    ARCHITECTURES: ClassVar[Names] = ("MinistralForCausalLM",)
+    MODEL_TYPES: ClassVar[Names] = ("ministral",)
 
-    def forward(self, batch: Batch, out: Tensor) -> None:
-        """Write the residual stream after the last attention to `out`: [tokens, hidden]."""
-        *layers, last = self._layers
-        stream, update = self.model.embed_tokens.forward(batch.token_ids), None
-        for layer in layers:
-            update = layer.feed_forward(stream, layer.attend(stream, update, batch))
-        torch.add(stream, last.attend(stream, update, batch), out=out)
 
-    def logits(self, stream: Tensor) -> Tensor:
-        """Takes a copy of some of `forward`'s lines, and overwrites it."""
-        hidden = self.model.norm.forward(stream, self._layers[-1].feed_forward(stream, None))
-        return self.lm_head.forward(hidden) if self.lm_head else self.model.embed_tokens.unembed(hidden)
+class Qwen2(Native, kw_only=True):
+    ARCHITECTURES: ClassVar[Names] = ("Qwen2ForCausalLM",)
+    MODEL_TYPES: ClassVar[Names] = ("qwen2",)
+
+    max_position_embeddings: Size = 32768
+    use_sliding_window: bool = False
+    sliding_window: int | None = 4096
+    max_window_layers: int = 28
+    layer_types: list[str] | None = None
+
+    def windows(self) -> list[int | None]:
+        window = self.sliding_window if self.use_sliding_window else None
+        if self.layer_types:
+            return self.windows_by_type(self.layer_types, window)
+        return [window if layer >= self.max_window_layers else None for layer in range(self.num_hidden_layers)]
+
+    def attention(self, config: DecoderConfig, index: int) -> Attention:
+        return Attention(config, index, qkv_bias=True)
+
+
+class Qwen3(Qwen2, kw_only=True):
+    ARCHITECTURES: ClassVar[Names] = ("Qwen3ForCausalLM",)
+    MODEL_TYPES: ClassVar[Names] = ("qwen3",)
+
+    head_dim: Size | None = 128
+    attention_bias: bool = False
+
+    def decoder(self, options: ModelConfig) -> DecoderConfig:
+        return replace(super().decoder(options), head_norm=True)
+
+    def attention(self, config: DecoderConfig, index: int) -> Attention:
+        bias, norms = self.attention_bias, (self.norm(self.head_size), self.norm(self.head_size))
+        return Attention(config, index, qkv_bias=bias, output_bias=bias, norms=norms)

@@ -1,0 +1,136 @@
+"""What the runner asks of a model, and the frame that native families put their layers in.
+
+Attribute names are those of a Llama checkpoint's tensors. A family's `source` translates them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from cypris_workers.layers.attention import Batch
+from cypris_workers.layers.linear import Embedding
+from cypris_workers.layers.norm import Norm
+from cypris_workers.layers.parameters import blank
+from cypris_workers.models.config import DecoderConfig
+
+
+class Model(nn.Module, ABC):
+    """A run of a model's layers, with the embedding if it opens the model and the head if it closes it."""
+
+    embedding_name, head_name = "model.embed_tokens.weight", "lm_head.weight"
+    is_capturable = True  # Whether a CUDA graph can replay `forward` and `logits`.
+
+    def prepare(self, length: int, device: torch.device, dtype: torch.dtype) -> None:
+        """Before the first step, once the served length is known."""
+
+    @abstractmethod
+    def trunk(self) -> list[nn.Module]:
+        """The blocks that run once in each `forward` and nowhere else, in their order."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, hidden: Tensor) -> None:
+        """Carry the residual stream in `hidden`, [tokens, hidden], at least through the last attention."""
+
+    @abstractmethod
+    def logits(self, stream: Tensor) -> Tensor:
+        """Takes a copy of some of `forward`'s lines, and overwrites it."""
+
+
+class Layer(nn.Module, ABC):
+    """Each half returns an update, which the next norm adds to the residual stream."""
+
+    @abstractmethod
+    def attend(self, stream: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        """The half in which tokens affect one another."""
+
+    @abstractmethod
+    def feed_forward(self, stream: Tensor, update: Tensor | None) -> Tensor | None: ...
+
+    @abstractmethod
+    def blocks(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        """Of each half, in their order."""
+
+
+class PreNormLayer(Layer):
+    def __init__(self, self_attn: nn.Module, mlp: nn.Module, norm: Callable[[], Norm]) -> None:
+        super().__init__()
+        self.input_layernorm, self.self_attn = norm(), self_attn
+        self.post_attention_layernorm, self.mlp = norm(), mlp
+
+    def attend(self, stream: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        out: Tensor = self.self_attn.forward(self.input_layernorm.forward(stream, update), batch)
+        return out
+
+    def feed_forward(self, stream: Tensor, update: Tensor | None) -> Tensor:
+        out: Tensor = self.mlp.forward(self.post_attention_layernorm.forward(stream, update))
+        return out
+
+    def blocks(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        return [self.self_attn], [self.mlp]
+
+
+@dataclass(frozen=True)
+class Ends:
+    """What a family does to its embeddings and its logits."""
+
+    embedding_scale: float = 1
+    learned_positions: int = 0
+    logit_scale: float = 1
+    logit_cap: float | None = None
+
+
+class Decoder(nn.Module):
+    embed_tokens: Embedding
+    embed_positions: nn.ParameterDict
+    norm: Norm
+
+
+class CausalLM(Model):
+    """Past the last attention no token affects another, so the rest runs only for tokens whose logits are read."""
+
+    def __init__(
+        self, config: DecoderConfig, layers: Mapping[int, Layer], norm: Callable[[], Norm], ends: Ends
+    ) -> None:
+        super().__init__()
+        self._opens, self._closes = 0 in layers, len(config.windows) - 1 in layers
+        self._layers, self._ends = list(layers.values()), ends
+        self.model = Decoder()
+        if self._opens or (self._closes and config.tied_head):
+            self.model.embed_tokens = Embedding(config.vocab_size, config.hidden)
+        if self._opens and ends.learned_positions:
+            self.model.embed_positions = nn.ParameterDict({"weight": blank(ends.learned_positions, config.hidden)})
+        self.model.layers = nn.ModuleDict({str(index): layer for index, layer in layers.items()})
+        if self._closes:
+            self.model.norm = norm()
+            self.lm_head = None if config.tied_head else Embedding(config.vocab_size, config.hidden)
+
+    def trunk(self) -> list[nn.Module]:
+        halves = [half for layer in self._layers for half in layer.blocks()]
+        return [block for half in (halves[:-1] if self._closes else halves) for block in half]
+
+    def forward(self, batch: Batch, hidden: Tensor) -> None:
+        *layers, last = self._layers
+        stream, update = self._embed(batch, hidden.dtype) if self._opens else (hidden, None)
+        for layer in layers:
+            update = layer.feed_forward(stream, layer.attend(stream, update, batch))
+        update = last.attend(stream, update, batch)
+        update = update if self._closes else last.feed_forward(stream, update)
+        assert update is not None
+        torch.add(stream, update, out=hidden)
+
+    def logits(self, stream: Tensor) -> Tensor:
+        hidden = self.model.norm.forward(stream, self._layers[-1].feed_forward(stream, None))
+        logits = (self.lm_head or self.model.embed_tokens).unembed(hidden)
+        if cap := self._ends.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits if self._ends.logit_scale == 1 else logits.mul_(self._ends.logit_scale)
+
+    def _embed(self, batch: Batch, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        stream = self.model.embed_tokens.forward(batch.token_ids, dtype)
+        if self._ends.embedding_scale != 1:
+            stream *= self._ends.embedding_scale
+        positions = self._ends.learned_positions
+        return stream, self.model.embed_positions["weight"][batch.tokens.positions] if positions else None

@@ -1,0 +1,76 @@
+"""gpt-oss: attention with sinks and a window in every other layer, and experts with biases and a clamped activation."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from cypris_kernels.experts import Clamp, Routing
+from cypris_proto.config import ModelConfig
+from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.sources import EXPERTS_TENSOR, Source, transposed
+from cypris_workers.layers.attention import Attention
+from cypris_workers.layers.experts import Mixture
+from cypris_workers.models.config import DecoderConfig
+from cypris_workers.models.family import Amount, Names, Native, Size
+
+YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+PLAIN_OR_MXFP4 = re.compile(r".+\.(gate_up|down)_proj(_bias|_blocks|_scales)?")
+
+
+class GptOss(Native, kw_only=True):
+    ARCHITECTURES: ClassVar[Names] = ("GptOssForCausalLM",)
+    MODEL_TYPES: ClassVar[Names] = ("gpt_oss",)
+
+    num_key_value_heads: Size | None = 8
+    head_dim: Size | None = 64
+    max_position_embeddings: Size = 131072
+    rms_norm_eps: float = 1e-5
+    rope_theta: float | None = 150000.0
+    attention_bias: bool = True
+    sliding_window: Size | None = 128
+    layer_types: list[str] | None = None
+    num_local_experts: Size = 128
+    num_experts_per_tok: Size = 4
+    swiglu_limit: Amount = 7.0
+    swiglu_alpha: Amount = 1.702
+
+    @classmethod
+    def keys_in(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return raw if raw.get("rope_scaling") or raw.get("rope_parameters") else raw | {"rope_scaling": YARN}
+
+    def decoder(self, options: ModelConfig) -> DecoderConfig:
+        return replace(super().decoder(options).without_dense_mlps(), overflows_float16=True)
+
+    def windows(self) -> list[int | None]:
+        if self.layer_types:
+            return self.windows_by_type(self.layer_types, self.sliding_window)
+        return [None if layer % 2 else self.sliding_window for layer in range(self.num_hidden_layers)]
+
+    def attention(self, config: DecoderConfig, index: int) -> Attention:
+        return Attention(config, index, qkv_bias=self.attention_bias, output_bias=self.attention_bias, sinks=True)
+
+    def mlp(self) -> Mixture:
+        routing, clamp = (
+            Routing(self.num_experts_per_tok, renormalized=True),
+            Clamp(self.swiglu_limit, self.swiglu_alpha),
+        )
+        return Mixture(self.hidden_size, self.intermediate_size, self.num_local_experts, routing, clamp, bias=True)
+
+    def source(self, name: str, shape: tuple[int, ...], stored: Collection[str]) -> Source:
+        """Its experts are stacked, with gate and up rows alternating. Unless they are MXFP4, they are transposed."""
+        if not (match := EXPERTS_TENSOR.fullmatch(name)):
+            return Source(name.replace(".mlp.gate.", ".mlp.router."), shape)
+        (block, part, kind), (count, rows, *inputs) = match.groups(), shape
+        if others := [key for key in stored if key.startswith(f"{block}.") and not PLAIN_OR_MXFP4.fullmatch(key)]:
+            raise StartupError(
+                f"the checkpoint has {min(others)}, but gpt-oss's experts load only as MXFP4 or unquantized: "
+                "use OpenAI's own checkpoint"
+            )
+        suffix = "_bias" if kind == "bias" else ""
+        if part == "down_proj":
+            source = Source(f"{block}.down_proj{suffix}", shape)
+        else:
+            own = slice(0 if part == "gate_proj" else 1, None, 2)
+            source = Source(f"{block}.gate_up_proj{suffix}", (count, 2 * rows, *inputs), rows=own)
+        return transposed(source) if kind == "weight" and source.name in stored else source
