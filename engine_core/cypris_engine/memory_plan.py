@@ -1,94 +1,190 @@
 """Turns a model's description and the operator's options into the sizes that workers allocate."""
 
 import logging
-from bisect import bisect_right
 
-from cypris_proto.config import EngineConfig
+from cypris_engine.planning.budget import SHORTEST_LENGTH, Budget, Pool
+from cypris_engine.planning.plan import Plan, RankPlan, advice, name_ranks, table
+from cypris_engine.planning.remedies import estimate_width, find_remedies
+from cypris_proto.byte_sizes import show_size
+from cypris_proto.config import EngineConfig, ParallelConfig
 from cypris_proto.description import ModelDescription, Sizes
 from cypris_proto.errors import StartupError
 
-GIB = 2**30
-DEFAULT_PAGE_SIZE = {"cuda": 64, "cpu": 16}
-DEFAULT_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
+USEFUL_LENGTH = 4096  # What remedies aim at, when no length was given and none fits.
 
 log = logging.getLogger(__name__)
 
 
-def plan_sizes(config: EngineConfig, model: ModelDescription) -> Sizes:
+def plan_sizes(engine: EngineConfig, parallel: ParallelConfig, model: ModelDescription) -> Sizes:
     """Runs before any weight is read, so that a length that cannot fit fails at once."""
-    planner = _Planner(config, model)
-    wanted = config.max_model_len or model.default_length
+    plan = make_plan(engine, parallel, model)
+    if not plan.fits:
+        raise StartupError("\n".join([f"{plan.problem}.", table(plan), *plan.notes, advice(plan)]))
+    log.info("The memory plan:\n%s", table(plan))
+    for note in plan.notes:
+        log.info("%s", note)
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+    if ways := advice(plan):
+        log.info("%s", ways)
+    return Sizes(
+        max_model_len=plan.max_model_len,
+        rows=plan.max_num_seqs,
+        step_tokens=plan.max_num_batched_tokens,
+        page_size=plan.block_size,
+        pages=plan.kv_pages,
+        host_pages=plan.swap_pages,
+        stages=parallel.pipeline_parallel_size,
+        state_pages=model.state_pages(plan.block_size),
+    )
+
+
+def make_plan(engine: EngineConfig, parallel: ParallelConfig, model: ModelDescription) -> Plan:
+    budget, wanted = Budget(engine, model), _wanted_length(engine, model)
+    longest = budget.longest(wanted)
+    if longest is None and not engine.max_model_len:
+        wanted = min(wanted, USEFUL_LENGTH)
+    length = engine.max_model_len or longest or wanted
+    fits, is_short = length == longest, longest != wanted
+    pages = max(budget.pages(length), budget.needed_pages(length))
+    host_pages = budget.host_pages(length, pages)
+    notes = [*_device_notes(budget), *_cache_notes(budget, length, pages)]
+    return Plan(
+        fits=fits,
+        problem=None if fits else _problem(budget, length),
+        architecture=model.architecture,
+        parameters=model.parameters,
+        dtype=model.dtype,
+        pipeline_parallel_size=parallel.pipeline_parallel_size,
+        max_model_len=length,
+        max_num_seqs=budget.rows,
+        max_num_batched_tokens=budget.step_tokens,
+        block_size=budget.page_size,
+        kv_pages=pages,
+        kv_tokens=budget.tokens(pages, length),
+        swap_pages=host_pages,
+        swap_tokens=budget.tokens_in_all_groups(host_pages),
+        ranks=_rank_plans(budget, length, pages, host_pages),
+        wanted_model_len=wanted,
+        remedies=find_remedies(budget, wanted) if is_short else [],
+        estimated_tensor_parallel_size=estimate_width(budget, parallel, wanted) if is_short else None,
+        notes=notes if is_short else notes + _length_notes(budget),
+        warnings=_warnings(budget, length, wanted, host_pages) if fits else [],
+    )
+
+
+def _wanted_length(engine: EngineConfig, model: ModelDescription) -> int:
+    wanted = engine.max_model_len or model.default_length
     if wanted > model.longest_length:
         raise StartupError(
             f"--max-model-len {wanted} is beyond the {model.longest_length} positions that this model reaches: "
             "lower it, or extend the model with --rope-scaling"
         )
-    longest = bisect_right(range(1, wanted + 1), False, key=lambda length: not planner.fits(length))
-    if longest < 2:
-        raise StartupError(f"the model does not fit. {planner.breakdown(2)} {planner.remedy()}.")
-    if longest < wanted and config.max_model_len:
-        raise StartupError(
-            f"--max-model-len {wanted} does not fit. {planner.breakdown(wanted)} "
-            f"{planner.remedy()}, or use --max-model-len {longest}."
-        )
-    if longest < wanted:
-        log.warning("The context is %d tokens: the model's %d do not fit. %s.", longest, wanted, planner.remedy())
-    elif not config.max_model_len and wanted < model.longest_length:
-        log.info("The context is %d tokens. Its RoPE scaling allows --max-model-len %d.", wanted, model.longest_length)
-    log.info("%s", planner.breakdown(longest))
-    return Sizes(longest, planner.rows, planner.step_tokens, planner.page_size, planner.pages(longest))
+    return wanted
 
 
-class _Planner:
-    def __init__(self, config: EngineConfig, model: ModelDescription) -> None:
-        self._config, self._needs, self._device = config, model.memory, model.device
-        self._groups = len(model.layer_groups)
-        self.rows = 1 if config.single_user_mode else config.max_num_seqs
-        self.step_tokens = config.max_num_batched_tokens or DEFAULT_STEP_TOKENS[model.device.kind]
-        self.page_size = config.block_size or DEFAULT_PAGE_SIZE[model.device.kind]
-        self._page_bytes = self.page_size * model.memory.per_cached_token
+def _rank_plans(budget: Budget, length: int, pages: int, host_pages: int) -> list[RankPlan]:
+    plans = {}
+    for pool in budget.devices:
+        allowance, taken = budget.allowance(pool), budget.taken(pool, length, pages)
+        for number, rank in pool.ranks.items():
+            total = budget.total(rank, length, pages)
+            plans[number] = RankPlan(
+                share=rank.share,
+                device=rank.device.name,
+                weights=rank.memory.weights,
+                buffers=budget.buffers(rank, length),
+                context=rank.memory.context,
+                kv_cache=budget.cache(rank, pages),
+                total=total,
+                available=allowance * total // taken,
+                offloaded=rank.memory.offloaded,
+                swap_space=host_pages * budget.page_bytes(rank),
+            )
+    return [plans[number] for number in sorted(plans)]
 
-    def fits(self, length: int) -> bool:
-        return self._pages_for(length) <= self.pages(length) <= self._affordable_pages(length)
 
-    def pages(self, length: int) -> int:
-        if self._config.num_gpu_blocks_override:
-            return self._config.num_gpu_blocks_override
-        if self._config.single_user_mode:
-            return min(self._affordable_pages(length), self._pages_for(length))
-        return self._affordable_pages(length)
-
-    def breakdown(self, length: int) -> str:
-        pages = self.pages(length)
+def _problem(budget: Budget, length: int) -> str:
+    engine, pages = budget.engine, budget.pages(length)
+    for host in budget.overfull_hosts():
         return (
-            f"Memory: weights {self._needs.weights / GIB:.2f} GiB, buffers {self._buffers(length) / GIB:.2f} GiB, "
-            f"KV cache {pages * self._page_bytes / GIB:.2f} GiB ({pages // self._groups * self.page_size:,} tokens), "
-            f"of {self._allowance() / GIB:.2f} GiB available."
+            f"--cpu-offload-gb {engine.cpu_offload_gb:g} does not fit: it puts {show_size(budget.offloaded(host))} "
+            f"into the memory of {host.device.identity}, of which {show_size(host.device.free_bytes)} is free"
         )
+    if budget.affordable_pages(SHORTEST_LENGTH) < budget.needed_pages(SHORTEST_LENGTH):
+        return "the model does not fit"
+    subject = f"--max-model-len {length}" if engine.max_model_len else f"a context of {length} tokens"
+    if pages == budget.affordable_pages(length):
+        return f"{subject} does not fit"
+    if pages > budget.affordable_pages(length):
+        room = budget.affordable_pages(length) * budget.widest_page
+        return f"{_cache_flag(engine)} does not fit: there is room for {show_size(room)} of KV cache"
+    return f"{subject} does not fit: {_cache_flag(engine)} holds {budget.tokens(pages, length):,} tokens"
 
-    def remedy(self) -> str:
-        if self._config.num_gpu_blocks_override:
-            return "Change --num-gpu-blocks-override"
-        if self._device.kind == "cpu":
-            return "Raise --cpu-kvcache-space or free some memory"
-        if self._allowance() == self._device.free_bytes:
-            return "Free some of the card's memory or lower --max-num-seqs"
-        return "Raise --gpu-memory-utilization or lower --max-num-seqs"
 
-    def _allowance(self) -> int:
-        share = self._config.gpu_memory_utilization if self._device.kind == "cuda" else 1.0
-        return min(int(self._device.total_bytes * share), self._device.free_bytes)
+def _cache_flag(engine: EngineConfig) -> str:
+    """The one that decides the number of pages, when the device's memory does not."""
+    if engine.num_gpu_blocks_override:
+        return f"--num-gpu-blocks-override {engine.num_gpu_blocks_override}"
+    if engine.kv_cache_memory:
+        return f"--kv-cache-memory {engine.kv_cache_memory}"
+    return f"--cpu-kvcache-space {engine.cpu_kvcache_space:g}"
 
-    def _buffers(self, length: int) -> int:
-        needs = self._needs
-        per_row = needs.per_row + needs.per_row_position * length
-        return needs.fixed + needs.per_step_token * self.step_tokens + needs.per_position * length + per_row * self.rows
 
-    def _affordable_pages(self, length: int) -> int:
-        room = self._allowance() - self._needs.weights - self._buffers(length)
-        if self._device.kind == "cpu" and not self._config.num_gpu_blocks_override:
-            room = min(room, int(self._config.cpu_kvcache_space * GIB))
-        return max(0, room // self._page_bytes)
+def _device_notes(budget: Budget) -> list[str]:
+    if budget.kind == "cpu":
+        return []
+    return [note for pool in budget.devices for note in _card_notes(budget, pool)]
 
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self.page_size) * self._groups
+
+def _card_notes(budget: Budget, pool: Pool) -> list[str]:
+    notes, ranks = [], name_ranks(pool.ranks)
+    if len(pool.ranks) > 1:
+        notes.append(f"{ranks.capitalize()} share a card, and divide {show_size(budget.allowance(pool))} of it.")
+    if budget.reachable(pool) < 0.95 * budget.share(pool):  # The driver keeps a little of every card.
+        others = pool.device.total_bytes - budget.reachable(pool)
+        notes.append(f"Other programs hold {show_size(others)} of the card of {ranks}, which limits the plan.")
+    return notes
+
+
+def _cache_notes(budget: Budget, length: int, pages: int) -> list[str]:
+    """For a cache in which memory is not in proportion to tokens."""
+    policies, notes = budget.policies, []
+    context = f"a context of {length} tokens takes {show_size(budget.needed_pages(length) * budget.widest_page)}"
+    if policies.slides and (short := budget.tokens_in_all_groups(pages)) < budget.tokens(pages, length):
+        notes.append(
+            f"Sliding windows keep only their last tokens, so {context}. The KV cache's tokens are counted in such "
+            f"contexts; of those that are shorter than the window, it holds {short:,} tokens."
+        )
+    if policies.state_pages:
+        state = show_size(policies.state_pages * budget.widest_page)
+        notes.append(f"Each running request keeps {state} of recurrent state in the KV cache. With it, {context}.")
+    if not policies.reuses_prefixes and budget.engine.enable_prefix_caching:
+        notes.append("Prefix caching is off: recurrent layers keep no state for earlier positions.")
+    return notes
+
+
+def _length_notes(budget: Budget) -> list[str]:
+    model = budget.model
+    if budget.engine.max_model_len:
+        return []
+    note = f"The context is the model's {model.default_length} tokens."
+    if model.default_length < model.longest_length:
+        note += f" Its RoPE scaling allows --max-model-len {model.longest_length}."
+    return [note]
+
+
+def _warnings(budget: Budget, length: int, wanted: int, host_pages: int) -> list[str]:
+    warnings = []
+    if length < wanted:
+        warnings.append(f"The context is {length} tokens, the longest that fits. The model's own is {wanted}.")
+    if budget.engine.swap_space and not budget.policies.reuses_prefixes:
+        warnings.append(
+            "Ignoring --swap-space: it extends the prefix cache, which a model with recurrent layers lacks."
+        )
+    if host_pages < budget.wanted_host_pages():
+        warnings.append(
+            f"--swap-space {budget.engine.swap_space:g} is more than the host can spare: "
+            f"each rank gets {show_size(host_pages * budget.widest_page)}."
+        )
+    return warnings

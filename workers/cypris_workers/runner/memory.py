@@ -1,33 +1,106 @@
-"""How much memory the runner takes besides the KV pages. Change this with the buffers that it counts."""
+"""How much memory a rank takes besides its KV pages. Change this with the buffers that it counts.
 
-import torch
+Scratch is reserved at the sizes given here, so it only has to be enough. `make test-gpu` checks that it is.
+"""
 
-from cypris_kernels.attention.reference import GATHERED_POSITIONS
-from cypris_proto.description import MemoryNeeds
-from cypris_proto.sampling import MAX_LOGIT_BIASES
-from cypris_workers.models.config import DecoderConfig
-from cypris_workers.runner.kv_store import group_layers
+from cypris_kernels.packed.gpu import UNPACKED_AT_ONCE, most_launches
+from cypris_kernels.packed.layout import Packed
+from cypris_proto.config import EngineConfig
+from cypris_proto.description import Buffer, MemoryNeeds, Sizes
+from cypris_proto.sampling import MAX_BANS, MAX_LOGIT_BIASES
+from cypris_workers.grammars.messages import mask_words
+from cypris_workers.layers.placement import Placement
+from cypris_workers.runner.buckets import step_buckets
+from cypris_workers.runner.chains import chain_bytes
+from cypris_workers.runner.kv_store import state_bytes, token_bytes
 from cypris_workers.runner.scores import LINES_AT_ONCE
+from cypris_workers.runner.setup import Setup
 
-# The CUDA context, library workspaces, the graphs themselves and pieces of unpacked weights; on a CPU, masks too.
-RUNTIME_BYTES = {"cuda": 2**30, "cpu": 2**29}
-FRAGMENTATION = 2  # The allocator keeps freed blocks of sizes that the next tensor does not have.
+MIB = 2**20
+# Measured on Hopper, which has the largest context of the supported cards.
+CUDA_CONTEXT = 530 * MIB
+# Loaded kernels, cuBLAS, the allocator's rounding and a margin of about 90 MiB; on a CPU, torch itself.
+RUNTIME = {"cuda": 320 * MIB, "cpu": 512 * MIB}
+GRAPHS, PER_LAUNCH = 88 * MIB, 3700  # A graph keeps each launch with its arguments.
+LAUNCHES_BESIDE_PRODUCTS = 6  # In a layer: norms, RoPE, attention and the activation.
+WORKSPACE = 64 * MIB  # cuBLAS's, and the parts of split attention and split products.
+TABLE_CHANGES = 16 * MIB
+COMMUNICATOR = 384 * MIB  # NCCL's buffers. An estimate, which a real start corrects by measuring what is free.
 
 
-def memory_needs(config: DecoderConfig, weight_bytes: int, dtype: torch.dtype, device: torch.device) -> MemoryNeeds:
-    element, groups = dtype.itemsize, group_layers(config.windows)
-    widest_block = max(3 * config.mlp_width, (3 * config.heads + 2 * config.kv_heads) * config.head_size)
-    # On a CPU, attention gathers one layer's keys and values, and widens them to float32.
-    gathered = 2 * config.kv_heads * config.head_size * (element + 4) if device.type == "cpu" else 0
-    return MemoryNeeds(
-        weights=weight_bytes,
-        fixed=RUNTIME_BYTES[device.type]
-        + LINES_AT_ONCE * config.vocab_size * (element + 8)
-        + GATHERED_POSITIONS * gathered,
-        per_step_token=FRAGMENTATION * element * (4 * config.hidden + widest_block),
-        # Logits twice; then scores, the truncation's scratch and the penalties' counts.
-        per_row=config.vocab_size * (2 * element + 12) + 8 * MAX_LOGIT_BIASES,
-        per_position=4 * config.head_size + gathered,
-        per_row_position=4 + -(-len(groups) // 4),  # The token, and a table entry per page of 16 or more.
-        per_cached_token=len(groups[0]) * 2 * config.kv_heads * config.head_size * element,
+def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig) -> MemoryNeeds:
+    config, on_gpu, vocab = setup.config, setup.device.type == "cuda", setup.config.vocab_size
+    buffers = {"activations": _forward_scratch(setup) + Buffer(per_step_token=config.hidden * setup.dtype.itemsize)}
+    if setup.peers.is_last:
+        # The logits; then the penalties' counts, the biases and the chains.
+        tables = 4 * vocab + 8 * MAX_LOGIT_BIASES + chain_bytes(vocab)
+        kept = Buffer(per_sampling_row=vocab * setup.dtype.itemsize, per_row=tables)
+        buffers["logits and sampler"] = kept + _sampling_scratch(setup) + _scoring_scratch(setup) + _mask_scratch(setup)
+    buffers["request rows"] = Buffer(
+        fixed=TABLE_CHANGES,
+        per_position=config.angle_bytes,
+        per_row_position=4 + -(-len(setup.grouping.groups) // 4),  # The token; an entry per page of 16 or more.
     )
+    if setup.graphs:
+        buffers["graphs"] = Buffer(GRAPHS + PER_LAUNCH * _captured_launches(setup, placement, engine))
+    buffers["runtime"] = Buffer(RUNTIME[setup.device.type])
+    communicators = (setup.peers.width > 1) + (setup.peers.stages > 1) if setup.peers.links.nccl else 0
+    return MemoryNeeds(
+        weights=placement.device_bytes,
+        context=CUDA_CONTEXT + COMMUNICATOR * communicators if on_gpu else 0,
+        buffers=buffers,
+        per_cached_token=token_bytes(setup),
+        offloaded=placement.host_bytes,
+        offloadable=placement.movable_bytes if on_gpu else 0,
+        staging=placement.most_staging_bytes if on_gpu else 0,
+        state=state_bytes(setup),
+    )
+
+
+def scratch_bytes(setup: Setup, sizes: Sizes) -> tuple[int, int]:
+    """What the graphs need while they run, and what the rest of a step does."""
+    replayed, rest = _forward_scratch(setup), Buffer(TABLE_CHANGES)
+    if setup.peers.is_last:
+        replayed, rest = replayed + _sampling_scratch(setup), rest + _scoring_scratch(setup) + _mask_scratch(setup)
+    inside, outside = (part.size(sizes.step_tokens, sizes.rows, sizes.max_model_len) for part in (replayed, rest))
+    return (inside, outside) if setup.graphs else (0, inside + outside)
+
+
+def _captured_launches(setup: Setup, placement: Placement, engine: EngineConfig) -> int:
+    """Over all forward graphs. Off Hopper, a packed product of many tokens takes several for each of its pieces."""
+    exchanges, half = 2 * (setup.peers.width > 1), setup.dtype.itemsize == 2
+    others = (LAUNCHES_BESIDE_PRODUCTS + exchanges) * len(setup.share.layers) + setup.costs.launches
+    launches = sum(
+        others
+        + sum(
+            most_launches(size, weight, half) if isinstance(weight, Packed) else 1 for weight in placement.trunk_weights
+        )
+        for buckets in step_buckets(engine.step_tokens("cuda"), engine.rows)
+        for size in buckets.sizes
+    )
+    return 2 * launches if setup.grouping.shares_prefixes else launches  # With and without shared prefixes.
+
+
+def _forward_scratch(setup: Setup) -> Buffer:
+    heads, element = setup.heads, setup.dtype.itemsize
+    neurons = len(setup.share.part_of(setup.config.mlp_width))
+    widest_block = max(3 * neurons, (3 * heads.query + 2 * heads.kv) * heads.size)
+    return setup.costs.scratch + Buffer(
+        WORKSPACE + UNPACKED_AT_ONCE * element, per_step_token=element * (5 * setup.config.hidden + widest_block)
+    )
+
+
+def _sampling_scratch(setup: Setup) -> Buffer:
+    """The logits in parts and joined; then the scores, and a spare line for the chains or the truncation."""
+    return Buffer(per_sampling_row=max(setup.config.vocab_size, MAX_BANS) * max(8, 3 * setup.dtype.itemsize))
+
+
+def _mask_scratch(setup: Setup) -> Buffer:
+    """Grammars' masks on their way into the chains' table, with their rows."""
+    return Buffer(per_sampling_row=4 * mask_words(setup.config.vocab_size) + 8)
+
+
+def _scoring_scratch(setup: Setup) -> Buffer:
+    """The last block and the head run again for prompts' scores, on a few lines at a time."""
+    line = setup.config.vocab_size * (3 * setup.dtype.itemsize + 8) + _forward_scratch(setup).per_step_token
+    return Buffer(LINES_AT_ONCE * line)

@@ -1,0 +1,1 @@
+"""The parts of the memory plan, and the process behind `cypris plan`."""

@@ -1,0 +1,1 @@
+"""The workers' side of `cypris plan`."""
