@@ -1,0 +1,78 @@
+"""Holds a request back until the sampling rank has compiled its grammar, so that no step waits for a compiler."""
+
+from dataclasses import dataclass, field
+from itertools import islice
+
+from cypris_engine.request import Request
+from cypris_proto.description import TextInterface
+from cypris_proto.engine_messages import Output
+from cypris_proto.sampling import Grammar
+from cypris_proto.worker_messages import MATCHERS_LOST, Prepare, Prepared
+
+SPARE_GRAMMARS = 64  # The rank keeps so many that no request has, and compiles so many more than it has rows.
+
+
+@dataclass
+class _Entry:
+    grammar: Grammar
+    requests: dict[Request, None] = field(default_factory=dict)
+    compiled: bool = False
+
+
+class Grammars:
+    def __init__(self, text: TextInterface, rows: int) -> None:
+        self._unsent_text: TextInterface | None = text
+        self._most_in_use = rows + SPARE_GRAMMARS
+        self._unsent: dict[str, _Entry] = {}  # By name, oldest first.
+        self._sent: dict[str, _Entry] = {}  # Least recently asked for first.
+        self._compiling = 0
+
+    def count_held(self) -> int:
+        return sum(len(entry.requests) for entry in (self._unsent | self._sent).values() if not entry.compiled)
+
+    def enter(self, request: Request) -> bool:
+        """Whether it may be scheduled now."""
+        if not (grammar := request.sampling.grammar):
+            return True
+        if entry := self._sent.pop(grammar.name, None):
+            self._sent[grammar.name] = entry
+        else:
+            entry = self._unsent.setdefault(grammar.name, _Entry(grammar))
+        entry.requests[request] = None
+        return entry.compiled
+
+    def leave(self, request: Request) -> bool:
+        """Whether the scheduler has had it."""
+        if not (grammar := request.sampling.grammar):
+            return True
+        entry = self._sent.get(grammar.name) or self._unsent[grammar.name]
+        del entry.requests[request]
+        if not entry.requests:
+            self._unsent.pop(grammar.name, None)
+        return entry.compiled
+
+    def next_order(self) -> Prepare | None:
+        """One at a time, so that orders leave the workers' queue to the steps."""
+        if not self._unsent or self._compiling:
+            return None
+        idle = [name for name, entry in self._sent.items() if not entry.requests]
+        room = self._most_in_use - (len(self._sent) - len(idle))
+        if not (names := list(islice(self._unsent, max(room, 0)))):
+            return None
+        for name in (forgotten := idle[:-SPARE_GRAMMARS]):
+            del self._sent[name]
+        self._sent |= {name: self._unsent.pop(name) for name in names}
+        text, self._unsent_text, self._compiling = self._unsent_text, None, len(names)
+        return Prepare([self._sent[name].grammar for name in names], forgotten, text)
+
+    def take(self, report: Prepared) -> list[Request]:
+        """The requests that waited for it. After a fault, they have left."""
+        self._compiling -= 1
+        entry = self._sent.pop(report.name) if report.fault else self._sent[report.name]
+        entry.compiled = True
+        return list(entry.requests)
+
+
+def failed_by_grammar(output: Output, fault: str) -> Output:
+    output.finish, output.error, output.refused = "error", fault, fault != MATCHERS_LOST
+    return output

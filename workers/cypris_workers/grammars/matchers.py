@@ -1,0 +1,144 @@
+"""Where each row is in its grammar, and which tokens may come next."""
+
+import functools
+import os
+import time
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from llguidance import LLMatcher
+from tokenizers import Tokenizer
+
+from cypris_proto.description import TextInterface
+from cypris_proto.grammars import compile_grammar, fault_of, grammar_vocabulary
+from cypris_proto.sampling import INVALID_TOKEN, Grammar
+from cypris_proto.spelling import control_tokens, spell
+from cypris_proto.worker_messages import MATCHERS_LOST
+from cypris_workers.grammars.lanes import SECONDS_PER_MASK, Lane, make_lanes
+from cypris_workers.grammars.messages import Bits, Compile, Line
+
+MOST_THREADS = 8
+ROWS_PER_THREAD = 4  # Fewer are done before another thread has woken.
+
+_NO_TOKEN = "NoExtensionBias"
+_OWN_FAULTS = (_NO_TOKEN, "parser error")  # These leave the lexer as it was.
+_FULL_LEXER = "too many states"  # All of the lane's rows have added to them.
+
+
+class Matcher:
+    """Steps under way sample past a request's end. The tokens from there on are not followed."""
+
+    def __init__(self, grammar: Grammar, lane: Lane, vocab_size: int) -> None:
+        self.lane, self._grammar, self._vocab_size = lane, grammar, vocab_size
+        self._last_tokens = {*grammar.end_tokens, INVALID_TOKEN}
+        self._output: list[int] = []
+        self._ended = False
+        self._fault: str | None = None
+        self._source: LLMatcher | None = None  # What its parser is a copy of,
+        self._followed = 0  # and how much of the output that has seen.
+
+    def advance(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self._ended |= token in self._last_tokens
+            if not self._ended:
+                self._output.append(token)
+
+    def fill(self, mask: memoryview, address: int) -> str | None:
+        """Both name the same bytes. Returns the fault that leaves no token."""
+        self._fault = self._fault or self._compute(address, len(mask))
+        if self._fault:
+            mask[:] = bytes(len(mask))
+            if self._fault == _NO_TOKEN:
+                return f"no token can continue the grammar at output position {len(self._output)}"
+            where = f"at output position {len(self._output)}"
+            return f"the grammar is too costly to follow {where}; simplify it ({self._fault})"
+        if self._parser.is_accepting():  # The request's end tokens take the place of llguidance's own.
+            mask[self._vocab_size // 8] &= (1 << self._vocab_size % 8) - 1
+            if len(self._output) >= self._grammar.min_tokens or not np.asarray(mask).any():
+                for token in self._grammar.end_tokens:
+                    mask[token // 8] |= 1 << token % 8
+        return None
+
+    def _compute(self, address: int, size: int, *, again: bool = False) -> str | None:
+        if not (source := self.lane.parser):
+            return "another output has just overrun its lexer"
+        began = time.thread_time()
+        if source is not self._source:
+            self._source, self._parser, self._followed = source, source.deep_copy(), 0
+        for token in (unseen := self._output[self._followed :]):
+            self._parser.consume_token(token)
+        self._followed = len(self._output)
+        self._parser.unsafe_compute_mask_ptr(address, size)
+        seconds = (time.thread_time() - began) / max(len(unseen), 1)  # A preempted row brings all its output.
+        affordable, fault = self.lane.affords(seconds), fault_of(self._parser)
+        if fault and not fault.startswith(_OWN_FAULTS):
+            self.lane.spoil()
+            if _FULL_LEXER in fault and not again:
+                return self._compute(address, size, again=True)
+        return fault or (None if affordable else f"its masks keep taking over {1000 * SECONDS_PER_MASK:g} ms each")
+
+
+class Matchers:
+    """One thread may compile while another fills."""
+
+    def __init__(self, text: TextInterface) -> None:
+        self._vocab_size = text.vocab_size
+        self._vocabulary = grammar_vocabulary(_spellings(text), control_tokens(text))
+        self._threads = min(MOST_THREADS, len(os.sched_getaffinity(0)))
+        self._helpers = ThreadPoolExecutor(self._threads)
+        self._compiled: dict[str, list[Lane]] = {}  # The core bounds them.
+        self._rows: dict[int, Matcher] = {}
+
+    def compile(self, order: Compile) -> str | None:
+        for name in order.forgotten:
+            self._compiled.pop(name, None)
+        return self._lanes(order.grammar)[0].fault
+
+    def fill(self, lines: list[Line], masks: Bits) -> dict[int, str]:
+        faults: dict[int, str] = {}
+        by_lane: defaultdict[Lane, dict[int, Matcher]] = defaultdict(dict)
+        for index, line in enumerate(lines):
+            if line.grammar:
+                lanes = self._lanes(line.grammar)
+                self._rows[line.row] = Matcher(line.grammar, lanes[line.row % len(lanes)], self._vocab_size)
+            if matcher := self._rows.get(line.row):
+                matcher.advance(line.tokens)
+                by_lane[matcher.lane][index] = matcher
+            else:
+                masks[index], faults[index] = 0, MATCHERS_LOST
+        work = functools.partial(_fill_lanes, deque(by_lane.values()), masks, faults)
+        threads = min(self._threads, len(by_lane), len(lines) // ROWS_PER_THREAD)
+        helping = [self._helpers.submit(work) for _ in range(threads - 1)]
+        work()
+        for helper in helping:
+            if not helper.cancel():
+                helper.result()
+        return faults
+
+    def _lanes(self, grammar: Grammar) -> list[Lane]:
+        """A step finds them compiled, unless this process has replaced another."""
+        build = functools.partial(compile_grammar, self._vocabulary, grammar.definition)
+        lanes = self._compiled.get(grammar.name) or make_lanes(build, self._threads)
+        if not lanes[0].fault:
+            self._compiled[grammar.name] = lanes
+        return lanes
+
+
+def _fill_lanes(pending: deque[dict[int, Matcher]], masks: Bits, faults: dict[int, str]) -> None:
+    """Takes one lane's matchers, by line, after another. Several threads may."""
+    octets, address, size = masks.data.cast("B"), masks.ctypes.data, masks.strides[0]
+    while True:
+        try:
+            matchers = pending.popleft()
+        except IndexError:
+            return
+        for index, matcher in matchers.items():
+            if fault := matcher.fill(octets[index * size : (index + 1) * size], address + index * size):
+                faults[index] = fault
+
+
+def _spellings(text: TextInterface) -> list[bytes]:
+    tokenizer = Tokenizer.from_buffer(text.tokenizer.definition)
+    added = {token: entry.content.encode() for token, entry in tokenizer.get_added_tokens_decoder().items()}
+    return [added.get(token) or spell(tokenizer, token) for token in range(text.vocab_size)]
