@@ -4,9 +4,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from cypris_proto.sampling import Sampling
+from cypris_proto.sampling import DEFAULT_ORDER, Ban, Dry, Mirostat, Sampling
 from cypris_workers.runner import inputs, transfer
-from tests.support.local_engine import SMALL, LocalEngine
+from tests.support.local_engine import SMALL, LocalEngine, RanksEngine
 from tests.support.models import reference_logprobs, write_tiny_model
 
 PROMPT = list(range(10, 40))
@@ -17,6 +17,11 @@ MIXED = [
     Sampling(seed=4, logit_bias={7: 5.0, 8: -100.0}),
     Sampling(temperature=0),
     Sampling(temperature=0, frequency_penalty=1.0),
+]
+CHAINED = [
+    Sampling(seed=5, mirostat=Mirostat(3, 0.5, 6), banned_tokens=[8]),
+    Sampling(seed=6, dry=Dry(2, 1.75, 1, 0, [12]), xtc_probability=0.5, top_k=9, allowed_tokens=list(range(20))),
+    Sampling(seed=7, temperature=2, min_p=0.1, frequency_penalty=1, order=DEFAULT_ORDER[::-1], bans=[Ban([8], end=9)]),
 ]
 
 
@@ -36,11 +41,70 @@ def engine(folder, reference):
 
 
 def test_neighbours_and_preemption_do_not_change_a_stream(engine, folder):
-    alone = [engine.generate([PROMPT], 60, sampling)[0].tokens for sampling in MIXED]
-    assert len(set(map(tuple, alone))) == len(MIXED)
+    samplings = MIXED[:2] + CHAINED + MIXED[2:]
+    alone = [engine.generate([PROMPT], 60, sampling)[0].tokens for sampling in samplings]
+    assert len(set(map(tuple, alone))) == len(samplings)
     cramped = LocalEngine(folder, replace(SMALL, pages=9, step_tokens=7), dtype="float32")
-    assert [result.tokens for result in cramped.generate([PROMPT] * len(MIXED), 60, MIXED)] == alone
+    assert [result.tokens for result in cramped.generate([PROMPT] * len(samplings), 60, samplings)] == alone
     assert cramped.scheduler.preemptions
+
+
+def test_mirostat_goes_on_from_its_last_mu(engine, folder):
+    (whole,) = engine.generate([PROMPT], 40, sampling := CHAINED[0])
+    assert len(set(whole.mus)) == 40
+    (rest,) = engine.generate([whole.tokens[:-20]], 20, replace(sampling, mirostat=Mirostat(3, 0.5, whole.mus[19])))
+    cramped = LocalEngine(folder, replace(SMALL, pages=7), dtype="float32")
+    for result in (rest, *cramped.generate([PROMPT] * 3, 40, sampling)):
+        assert result.tokens == whole.tokens
+        assert result.mus == pytest.approx(whole.mus[-len(result.mus) :], abs=1e-3)
+    assert cramped.scheduler.preemptions
+
+
+def test_chains_give_the_same_tokens_on_several_ranks(folder, reference):
+    options = {"dtype": "float32", "device": "cpu"}
+    engine, ranks = LocalEngine(folder, **options), RanksEngine(folder, tensor=2, stages=2, **options)
+    one, several = (each.generate([PROMPT] * len(CHAINED), 12, CHAINED) for each in (engine, ranks))
+    assert [(result.tokens, len(result.mus)) for result in several] == [(r.tokens, len(r.mus)) for r in one]
+
+
+def test_a_row_keeps_nothing_of_the_request_before(engine):
+    first = Sampling(allowed_tokens=[1, 2], bans=[Ban([1])], mirostat=Mirostat(3, 0.5, 6))
+    harmless = replace(MIXED[1], banned_tokens=[0], bans=[Ban([2], start=50)])
+    expected, before, *after = (engine.generate([PROMPT], 9, own)[0] for own in (MIXED[1], first, harmless, MIXED[1]))
+    assert before.tokens[len(PROMPT) :] == [2] * 9
+    assert [(result.tokens, result.mus) for result in after] == [(expected.tokens, [])] * 2
+
+
+def test_only_steps_that_sample_a_chained_row_run_the_chains(engine, monkeypatch):
+    asked, run = [], engine.runner._graphs.run
+    monkeypatch.setattr(
+        engine.runner._graphs, "run", lambda function, shape: (asked.append(shape), run(function, shape))
+    )
+    idle = Sampling(top_k=5, order=DEFAULT_ORDER[::-1], xtc_threshold=0.3, dry=Dry(0, 1.75, 2, 0, [1]))
+    for sampling in (CHAINED[1], idle, MIXED[1]):
+        engine.generate([PROMPT], 2, sampling)
+    assert [shape.chained for shape in asked[1::2]] == [True] * 2 + [False] * 4
+
+
+def test_greedy_ignores_skew_and_mirostat_but_not_xtc(engine):
+    greedy = Sampling(temperature=0, logprobs=0)
+    samplings = [greedy, replace(greedy, skew=3, mirostat=Mirostat(9, 1, 18), top_a=0.1)]
+    samplings.append(replace(greedy, top_k=3, xtc_probability=1, xtc_threshold=0))
+    results = engine.generate([PROMPT] * 3, 5, samplings)
+    assert [[score.rank for score in result.scores] for result in results] == [[1] * 5, [1] * 5, [3] * 5]
+
+
+def test_ranks_count_the_likelier_tokens(engine, reference):
+    (result,) = engine.generate([PROMPT], 5, Sampling(temperature=3, logprobs=1, prompt_logprobs=0))
+    order = reference(torch.tensor([result.tokens[:-1]])).logits[0].argsort(descending=True).tolist()
+    expected = [line.index(token) + 1 for line, token in zip(order, result.tokens[1:], strict=True)]
+    assert [score.rank for score in result.scores] == expected
+
+
+def test_bans_that_leave_no_token_are_named(engine):
+    (result,) = engine.generate([PROMPT], 5, Sampling(allowed_tokens=[1], bans=[Ban([1], start=2)]))
+    assert result.tokens[len(PROMPT) :] == [1, 1]
+    assert "left no token" in result.error
 
 
 def test_bias_and_penalties_apply_in_order_and_leave_logprobs_alone(engine, reference):

@@ -5,9 +5,10 @@ from cypris_proto.process import Parent, run_child
 
 
 def main(launch: WorkerLaunch, parent: Parent) -> None:
+    parent.die_together()
     from cypris_workers.worker import serve  # torch takes seconds to import; by now the parent is being watched.
 
-    serve(launch)
+    serve(launch, parent)
 
 
 if __name__ == "__main__":

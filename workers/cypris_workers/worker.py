@@ -7,20 +7,42 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 
 from cypris_kernels import cpu
-from cypris_proto.description import Sizes
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import WorkerLaunch
+from cypris_proto.process import Parent
 from cypris_proto.shm_queue import PeerGoneError, QueueReader, QueueWriter
-from cypris_proto.worker_messages import Allocate, Described, Failed, FromWorker, Ready, Step, ToWorker
+from cypris_proto.worker_messages import (
+    Allocate,
+    Connect,
+    Described,
+    Failed,
+    FromWorker,
+    Loaded,
+    Noted,
+    Opened,
+    Prepare,
+    Ready,
+    Step,
+    ToWorker,
+    WarmUp,
+)
+from cypris_workers.checkpoint.opening import open_checkpoint
+from cypris_workers.device import choose_device, describe_device, describe_host, divide_cores
 from cypris_workers.loader import Loader
+from cypris_workers.parallel.connect import Rendezvous, connect
+from cypris_workers.parallel.peers import PeerError, Peers
+from cypris_workers.progress import hide_bars
 from cypris_workers.runner.runner import Runner
+from cypris_workers.runner.start import load_runner
+from cypris_workers.whereabouts import find_main_thread
+
+Order = TypeVar("Order", bound=ToWorker)
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +54,9 @@ class Replies:
         self._writer: QueueWriter[FromWorker] = QueueWriter([core])
         self._lock = threading.Lock()
         self._pending: SimpleQueue[Callable[[], FromWorker]] = SimpleQueue()
+
+    def start(self) -> None:
+        """Once the card is chosen, so that the thread uses it too."""
         threading.Thread(target=self._send_in_order, daemon=True).start()
 
     def send(self, reply: FromWorker) -> None:
@@ -45,7 +70,7 @@ class Replies:
         """End the process at once: after a device error, an orderly exit may never finish."""
         with contextlib.suppress(PeerGoneError):
             if not isinstance(error, PeerGoneError):
-                self.send(Failed(_explain(error)))
+                self.send(Failed(_explain(error), bystander=isinstance(error, PeerError)))
         os._exit(1)
 
     def _send_in_order(self) -> None:
@@ -56,45 +81,64 @@ class Replies:
             self.fail(error)
 
 
-def serve(launch: WorkerLaunch) -> None:
+def serve(launch: WorkerLaunch, parent: Parent) -> None:
     replies = Replies(socket.socket(fileno=launch.results_fd))
+    parent.on_question = lambda: replies.send(find_main_thread())
     try:
         orders: QueueReader[ToWorker] = QueueReader(socket.socket(fileno=launch.steps_fd), ToWorker)
-        runner = _start(launch, orders, replies)
+        runner = _load(_open(launch, orders, replies), orders, replies)
         while True:
-            step = orders.receive()
-            assert isinstance(step, Step)
-            replies.send_when_done(runner.run(step).wait)
+            if isinstance(order := orders.receive(), Step):
+                replies.send_when_done(runner.run(order).wait)
+            else:
+                assert isinstance(order, Prepare)
+                replies.send(Noted())
+                runner.prepare(order, replies.send)
     except Exception as error:
         replies.fail(error)
 
 
-def _start(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies) -> Runner:
-    loader = Loader(launch.model)
-    replies.send(Described(loader.describe()))
-    order = orders.receive()
-    assert isinstance(order, Allocate)
+def _open(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies) -> Loader:
+    node, rank = launch.node, launch.rank
+    if rank:
+        hide_bars()
+    divide_cores(rank - node.first_rank, node.rank_count)
+    peers, device = Peers(node.parallel, rank), choose_device(node.model, rank - node.first_rank)
+    loader = Loader(open_checkpoint(node.model), node.model, node.engine, peers, device)
+    text = None if rank else loader.text()
+    rendezvous = Rendezvous(node.host) if rank == 0 and node.parallel.ranks > 1 else None
+    card = describe_device(device).identity if device.type == "cuda" else None
+    replies.send(Opened(card, rendezvous.address if rendezvous else None))
+    order = _expect(Connect, orders)
+    if order.rendezvous:
+        connect(peers, device, rendezvous or order.rendezvous, order.nccl, node.interface)
+    replies.send(Described(loader.describe(describe_device(device), describe_host()), text))
+    return loader
+
+
+def _load(loader: Loader, orders: QueueReader[ToWorker], replies: Replies) -> Runner:
+    sizes = _expect(Allocate, orders).sizes
     gc.freeze()  # A collection that walks all of torch would hold up a step for tens of milliseconds.
-    runner = start_runner(loader, order.sizes, graphs=not launch.engine.enforce_eager)
+    runner = load_runner(loader, sizes)
+    replies.send(Loaded())
+    _expect(WarmUp, orders)
+    runner.warm_up()
     if loader.device.type == "cuda" or cpu.library():
         torch.set_num_threads(1)  # What is left to torch on the host is small, and its pool would spin after each.
     gc.freeze()
+    replies.start()
     replies.send(Ready())
     return runner
 
 
-def start_runner(loader: Loader, sizes: Sizes, *, graphs: bool) -> Runner:
-    runner = Runner(loader.allocate(), loader.config, sizes, loader.dtype)
-    with ThreadPoolExecutor(1) as background:
-        filled = background.submit(loader.fill)  # It waits on the disk and the bus, and compiling on one core.
-        runner.compile_kernels()
-        filled.result()
-    runner.warm_up(graphs=graphs)
-    return runner
+def _expect(kind: type[Order], orders: QueueReader[ToWorker]) -> Order:
+    order = orders.receive()
+    assert isinstance(order, kind)
+    return order
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, StartupError):
+    if isinstance(error, StartupError | PeerError):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):
         return "the GPU ran out of memory; another program may have taken some. Lower --gpu-memory-utilization"

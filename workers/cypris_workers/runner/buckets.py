@@ -13,3 +13,8 @@ class Buckets:
 
     def fit(self, size: int) -> int:
         return self.sizes[bisect_left(self.sizes, size)]
+
+
+def step_buckets(step_tokens: int, rows: int) -> tuple[Buckets, Buckets]:
+    """For the tokens of a step in which some row has several, and for a step's rows."""
+    return Buckets(step_tokens, smallest=16, grain=32), Buckets(min(rows, step_tokens))

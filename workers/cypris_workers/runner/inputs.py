@@ -10,9 +10,11 @@ from torch import Tensor
 from cypris_kernels.attention import work
 from cypris_kernels.attention.tiles import Heads
 from cypris_kernels.attention.work import Ints, SharedWork, Work, WorkPlanner
+from cypris_kernels.mamba.state import RUN_FIELDS, Runs
 from cypris_kernels.paged import Tokens
 from cypris_proto.description import Sizes
 from cypris_proto.worker_messages import Step
+from cypris_workers.runner.grouping import Grouping
 from cypris_workers.runner.prefixes import shared_prefixes
 from cypris_workers.runner.rows import Rows
 from cypris_workers.runner.tables import ALIGNMENT, NOWHERE, Block, Places, Words
@@ -21,6 +23,7 @@ from cypris_workers.runner.transfer import to_device, upload
 Array = TypeVar("Array")
 
 CARRIED_CHANGES = 1024  # Words of the tables that the inputs can change. More take a copy and a launch of their own.
+CHANGES_AT_ONCE = 2**19  # Bounds that copy: every row may get a long cached prompt in one step.
 
 
 class ForwardShape(NamedTuple):
@@ -41,13 +44,15 @@ class _Fields(NamedTuple, Generic[Array]):
     prefill_items: Array
     shared_items: Array
     shared_members: Array
+    single_runs: Array  # For recurrent layers, and empty without them.
+    longer_runs: Array
 
 
 class StepInputs:
-    def __init__(self, sizes: Sizes, heads: Heads, windows: list[int | None], rows: Rows, block: Block) -> None:
+    def __init__(self, sizes: Sizes, heads: Heads, grouping: Grouping, rows: Rows, block: Block) -> None:
         self._rows, self._block, self._planner = rows, block, (planner := WorkPlanner(heads))
-        self._widest_window = max(window or sizes.max_model_len for window in windows)
-        self.shares_prefixes = not any(windows)
+        self._widest_window = max(group.window or sizes.max_model_len for group in grouping.groups)
+        self.shares_prefixes, self._is_recurrent = grouping.shares_prefixes, bool(grouping.recurrent)
         self.most_sequences = sequences = min(sizes.rows, sizes.step_tokens)
         shapes: _Fields[tuple[int, ...]] = _Fields(
             changed_places=(2 * CARRIED_CHANGES,),
@@ -61,6 +66,8 @@ class StepInputs:
             prefill_items=(planner.most_prefill_items(sizes.step_tokens, sequences), work.PREFILL_FIELDS),
             shared_items=(planner.most_shared_items(sequences), work.SHARED_FIELDS),
             shared_members=(sequences, work.MEMBER_FIELDS),
+            single_runs=(sequences * self._is_recurrent, RUN_FIELDS),
+            longer_runs=(sequences * self._is_recurrent, RUN_FIELDS),
         )
         spans, end = [], 0
         for shape in shapes:
@@ -75,7 +82,7 @@ class StepInputs:
         self._host.token_rows[:] = self._host.sample_rows[:] = rows.padding_row
         self._host.changed_places.view(np.int64)[:] = NOWHERE
         self._all_padding = self._host_buffer.copy()
-        self._arrivals = torch.zeros(planner.most_slots(sequences), heads.kv, dtype=torch.int32, device=device)
+        self._arrivals = torch.zeros(planner.most_slots(sequences), heads.groups, dtype=torch.int32, device=device)
         upload(self._host_buffer, self._device_buffer)
 
     def upload(self, step: Step) -> ForwardShape:
@@ -94,6 +101,10 @@ class StepInputs:
         _fill(host.sample_tokens, ends[sampled] - 1)
 
         single, has_runs = counts == 1, total > len(rows)
+        if self._is_recurrent:
+            runs = np.array([starts, rows, counts]).T
+            _fill(host.single_runs, runs[single])
+            _fill(host.longer_runs, runs[~single])
         if has_runs:
             _fill(host.token_offsets, np.arange(total, dtype=np.int32) - starts.repeat(counts))
             run = ~single
@@ -123,13 +134,21 @@ class StepInputs:
             arrivals=self._arrivals,
         )
 
+    def runs(self, shape: ForwardShape) -> Runs | None:
+        if not self._is_recurrent:
+            return None
+        fields = self._device
+        return Runs(fields.single_runs[: shape.tokens], fields.longer_runs[: shape.tokens] if shape.has_runs else None)
+
     def samples(self, count: int) -> tuple[Tensor, Tensor]:
         """The rows that sample, and the index of each one's last token."""
         return self._device.sample_rows[:count], self._device.sample_tokens[:count]
 
     def _send_changes(self, places: Places, words: Words) -> None:
         if len(words) > CARRIED_CHANGES:
-            self._block.apply(to_device(places, self._block.device), to_device(words, self._block.device))
+            for first in range(0, len(words), CHANGES_AT_ONCE):
+                pieces = (part[first : first + CHANGES_AT_ONCE] for part in (places, words))
+                self._block.apply(*(to_device(piece, self._block.device) for piece in pieces))
         else:
             _fill(self._host.changed_places, places.view(np.int32))
             _fill(self._host.changed_words, words)

@@ -14,7 +14,8 @@ class Rows:
         self.count, self.padding_row, self.page_size = sizes.rows + 1, sizes.rows, sizes.page_size
         self.tokens = Table((self.count, sizes.max_model_len + 1))
         self.lengths = Table((self.count,))  # Positions that are computed.
-        self.page_tables = Table((groups, self.count, -(-sizes.max_model_len // sizes.page_size)))
+        most_pages = max(-(-sizes.max_model_len // sizes.page_size), sizes.state_pages)
+        self.page_tables = Table((groups, self.count, most_pages))
         self.tables = [self.tokens, self.lengths, self.page_tables]
         self.host_page_tables = np.zeros(self.page_tables.shape, np.int32)
         # The host's bound on `lengths` after all queued steps. It is exact while a row reads known tokens.

@@ -23,7 +23,8 @@ class _Lines:
         logprobs = logits.log_softmax(dim=1, dtype=torch.float32).clamp_(min=LOWEST_LOGPROB)  # NaN stays.
         chosen = logprobs.gather(1, tokens.long().clamp_(min=0)[:, None])[:, 0]
         top_logprobs, top_ids = logprobs.topk(top, dim=1)
-        self._columns = [download(column) for column in (chosen, top_ids, top_logprobs)]
+        ranks = logprobs.gt_(chosen[:, None]).sum(dim=1).int() + 1  # In place, since a sum of booleans widens them all.
+        self._columns = [download(column) for column in (chosen, top_ids, top_logprobs, ranks)]
 
     def read(self) -> list[TokenScore]:
         return list(map(TokenScore, *(column.tolist() for column in self._columns)))
@@ -38,7 +39,7 @@ class PendingScores:
 
     def read_sampled(self) -> dict[int, list[TokenScore]]:
         return {
-            entry: [TokenScore(score.logprob, score.top_ids[:top], score.top_logprobs[:top])]
+            entry: [TokenScore(score.logprob, score.top_ids[:top], score.top_logprobs[:top], score.rank)]
             for askers, lines in self.sampled
             for (entry, top), score in zip(askers, lines.read(), strict=True)
         }

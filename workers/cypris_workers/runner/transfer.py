@@ -1,24 +1,12 @@
 """Copies between host and device that do not wait for the steps before them."""
 
-import functools
-import logging
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-log = logging.getLogger(__name__)
-
-
-@functools.cache
-def can_pin() -> bool:
-    try:
-        torch.empty(1, pin_memory=True)
-    except RuntimeError:
-        log.warning("Pinned memory is not available, so steps overlap less.")
-        return False
-    return True
+from cypris_workers.pinning import can_pin
 
 
 def upload(array: NDArray[Any], target: Tensor) -> Tensor:

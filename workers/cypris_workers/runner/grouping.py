@@ -1,0 +1,47 @@
+"""Which layers share a page table. A page has room for the same number of layers in every group."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from cypris_proto.description import LayerGroup
+from cypris_workers.models.config import DecoderConfig
+
+MOST_PADDING = 0.1  # Of any one kind of layer. Smaller groups pad less, but each is a table to keep.
+
+
+class Grouping(NamedTuple):
+    groups: list[LayerGroup]  # The same on every rank.
+    attending: list[list[int]]  # The stage's own layers, in each group of attention layers.
+    recurrent: list[int]
+
+    @property
+    def depth(self) -> int:
+        """The layers that a page has room for. A stage without attention has pages too, for its state."""
+        return max(1, *map(len, self.attending))
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether rows can have all the pages of a prefix in common."""
+        return self.groups == [LayerGroup()]
+
+
+def group_layers(config: DecoderConfig, stages: list[range], stage: int) -> Grouping:
+    """Layers with the same window form as few groups as pad little, in the stage that has the most of them."""
+    recurrent = config.recurrence.layers if config.recurrence else []
+    attending = [[layer for layer in layers if layer not in recurrent] for layers in stages]
+    most: Counter[int | None] = Counter()
+    for layers in attending:
+        most |= Counter(config.windows[layer] for layer in layers)
+    size = next(
+        size
+        for size in range(max(most.values()), 0, -1)
+        if all(-count % size < MOST_PADDING * count for count in most.values())
+    )
+    groups, own = [], []
+    for window, count in most.items():
+        layers, parts = [layer for layer in attending[stage] if config.windows[layer] == window], -(-count // size)
+        groups += [LayerGroup(window)] * parts
+        own += [layers[first::parts] for first in range(parts)]
+    if recurrent:
+        groups.append(LayerGroup(recurrent=True))
+    return Grouping(groups, own, [layer for layer in stages[stage] if layer in recurrent])

@@ -1,0 +1,19 @@
+"""From a described model to a runner that only needs its warm-up."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from cypris_proto.description import Sizes
+from cypris_workers.loader import Loader
+from cypris_workers.runner.runner import Runner
+
+
+def load_runner(loader: Loader, sizes: Sizes) -> Runner:
+    """Exchanges nothing with other ranks, so each takes as long as its disk and its compiler need."""
+    runner = Runner(loader.allocate(), loader.setup, sizes)
+    with ThreadPoolExecutor(2) as background:  # They wait on the disk and the bus, and compiling on one core.
+        jobs = [background.submit(job) for job in (loader.fill, runner.kv_store.allocate_swap_space)]
+        runner.compile_kernels()
+        for job in jobs:
+            job.result()
+    loader.finish()
+    return runner
