@@ -1,6 +1,5 @@
 """The engine core's process."""
 
-import contextlib
 import gc
 import logging
 import signal
@@ -11,10 +10,11 @@ import zmq
 from cypris_engine.core import Core
 from cypris_engine.frontends import Frontends
 from cypris_engine.memory_plan import plan_sizes
-from cypris_engine.workers import WorkerError, Workers
+from cypris_engine.node import WorkerError
+from cypris_engine.start import describe_model, load_model, started_workers
+from cypris_engine.workers import Workers
 from cypris_proto.launch import EngineLaunch
 from cypris_proto.process import Parent, run_child
-from cypris_proto.worker_messages import Allocate, Described, Ready
 from cypris_proto.zmq_link import bound_router
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def main(launch: EngineLaunch, parent: Parent) -> None:
     signal.signal(signal.SIGTERM, _unwind)
-    with bound_router(launch.endpoint) as router, contextlib.closing(Workers(launch)) as workers:
+    with bound_router(launch.endpoint) as router, started_workers(launch) as workers:
         core = None
         try:
             core = _start(launch, Frontends(router), workers)
@@ -32,6 +32,7 @@ def main(launch: EngineLaunch, parent: Parent) -> None:
             core.run()
         except WorkerError as error:
             log.error("%s", error)
+            parent.last_words = str(error)
             if core:
                 core.say_goodbye(str(error))
             sys.exit(1)
@@ -40,14 +41,15 @@ def main(launch: EngineLaunch, parent: Parent) -> None:
 
 
 def _start(launch: EngineLaunch, frontends: Frontends, workers: Workers) -> Core:
-    model = workers.receive(Described).description
-    log.info("%s is a %s, run in %s on %s.", launch.model.model, model.architecture, model.dtype, model.device.name)
-    if defaults := model.text.sampling_defaults:
+    model, text = describe_model(workers)
+    log.info(
+        "%s is a %s, run in %s on %s.", launch.model.model, model.architecture, model.dtype, model.ranks[0].device.name
+    )
+    if defaults := text.sampling_defaults:
         log.info("Sampling defaults from the model: %s", ", ".join(f"{k}={v:g}" for k, v in defaults.items()))
-    sizes = plan_sizes(launch.engine, model)
-    workers.send(Allocate(sizes))
-    workers.receive(Ready)
-    return Core(launch, model, sizes, frontends, workers)
+    sizes = plan_sizes(launch.engine, launch.parallel, model)
+    load_model(workers, sizes)
+    return Core(launch, model, text, sizes, frontends, workers)
 
 
 def _unwind(*_: object) -> None:

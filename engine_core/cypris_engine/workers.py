@@ -1,67 +1,140 @@
-"""Starts the worker processes and talks to them over the shared-memory queues."""
+"""All ranks as one: every rank gets every order and answers it, and the first fault among them ends the engine."""
 
-import socket
-from typing import TypeVar
+import math
+import time
+from collections.abc import Container, Iterator, Sequence
+from typing import NoReturn, TypeVar
 
-from cypris_proto.launch import EngineLaunch, WorkerLaunch
-from cypris_proto.process import Child, stop_children
-from cypris_proto.shm_queue import PeerGoneError, QueueReader, QueueWriter
-from cypris_proto.worker_messages import Failed, FromWorker, ToWorker
+from cypris_engine.node import Node, Source, WorkerError, poll
+from cypris_engine.stalls import Patience, RankState, blame
+from cypris_proto.config import ParallelConfig
+from cypris_proto.worker_messages import (
+    Answer,
+    Failed,
+    Inspect,
+    Noted,
+    Prepared,
+    Report,
+    Step,
+    StepResult,
+    ToWorker,
+    Vitals,
+    Whereabouts,
+    most_unanswered,
+)
 
-Reply = TypeVar("Reply", bound=FromWorker)
+AnswerT = TypeVar("AnswerT", bound=Answer)
 
-STOP_SECONDS = 3.0  # Less than the core itself is given, so that it is the one to reap them.
-
-
-class WorkerError(Exception):
-    """A worker failed or died. The message is its own reason, where it gave one."""
+INQUEST_SECONDS = 3.0  # For the ranks to say where they are, or for the one at fault to speak up.
+LONGEST_POLL_SECONDS = 3600.0
 
 
 class Workers:
-    """All ranks get every message; each answers on a queue of its own."""
+    def __init__(self, parallel: ParallelConfig, nodes: Sequence[Node]) -> None:
+        self._parallel, self._nodes = parallel, nodes
+        self._ranks = [
+            RankState(f"rank {rank}" + (f" on {node.name}" if node.name else ""))
+            for node in nodes
+            for rank in node.ranks
+        ]
+        self._most_unanswered, self._unanswered = most_unanswered(parallel), 1  # Of the rank that is furthest behind.
+        self._patience = Patience(parallel.rank_timeout if parallel.ranks > 1 else math.inf)
+        self._patience.renew()
+        self._doing: str | None = None  # The phase of the start, until the first step.
 
-    def __init__(self, launch: EngineLaunch, ranks: int = 1) -> None:
-        self._children: list[Child] = []
-        steps, self._result_sockets = [], []
-        for rank in range(ranks):
-            (our_steps, their_steps), (our_results, their_results) = socket.socketpair(), socket.socketpair()
-            with their_steps, their_results:
-                fds = their_steps.fileno(), their_results.fileno()
-                worker = WorkerLaunch(launch.logging_level, launch.model, launch.engine, *fds)
-                self._children.append(Child(f"worker of rank {rank}", "cypris_workers", worker, fds))
-            steps.append(our_steps)
-            self._result_sockets.append(our_results)
-        self._steps: QueueWriter[ToWorker] = QueueWriter(steps)
-        self._results: dict[int, QueueReader[FromWorker]] = {}
+    def sources(self) -> list[Source]:
+        return [source for node in self._nodes for source in node.sources()]
 
-    def fileno(self) -> int:
-        """Readable when the first rank has answered or died."""
-        return self._result_sockets[0].fileno()
+    def has_room(self) -> bool:
+        """Within this limit no queue is ever full, so a stalled rank cannot block the core."""
+        return self._unanswered < self._most_unanswered
 
-    def send(self, message: ToWorker) -> None:
-        try:
-            self._steps.send(message)
-        except PeerGoneError as gone:
-            while True:  # Read up to its last words, or the end of its queue: either raises.
-                self._receive_from(gone.peer)
+    def seconds_to_look(self) -> float:
+        """The longest that the caller may poll before it calls `results` again."""
+        return min(self._patience.seconds_to_look() if self._unanswered else math.inf, LONGEST_POLL_SECONDS)
 
-    def receive(self, kind: type[Reply]) -> Reply:
-        """Wait for every rank's answer, and return the first rank's."""
-        reply, *_ = [self._receive_from(rank) for rank in range(len(self._children))]
-        if not isinstance(reply, kind):
-            raise WorkerError(f"a worker sent {type(reply).__name__} in place of {kind.__name__}")
-        return reply
+    def send(self, order: ToWorker) -> None:
+        for node in self._nodes:
+            node.send(order)
+        if not self._unanswered:
+            self._patience.renew()
+        self._unanswered += 1
+        for rank in self._ranks:
+            rank.unanswered += 1
+        if isinstance(order, Step):
+            self._doing = None
 
-    def close(self) -> None:
-        stop_children(self._children, STOP_SECONDS)
+    def gather(self, kind: type[AnswerT], doing: str) -> list[AnswerT]:
+        """Wait until every rank has finished a phase of the start."""
+        self._doing, answers = doing, {}
+        while self._unanswered:
+            for rank, answer in self._answers(poll(self.sources(), self.seconds_to_look())):
+                assert isinstance(answer, kind)
+                answers[rank] = answer
+        return [answers[rank] for rank in sorted(answers)]
 
-    def _receive_from(self, rank: int) -> FromWorker:
-        try:
-            if rank not in self._results:
-                self._results[rank] = QueueReader(self._result_sockets[rank], FromWorker)
-            reply = self._results[rank].receive()
-        except PeerGoneError:
-            raise WorkerError(self._children[rank].obituary()) from None
-        if isinstance(reply, Failed):
-            raise WorkerError(reply.reason)
-        return reply
+    def results(self, ready: Container[Source]) -> Iterator[StepResult | Prepared]:
+        """The sampling rank's, given the sources that are readable."""
+        for rank, answer in self._answers(ready):
+            if rank == self._parallel.sampling_rank and not isinstance(answer, Noted):
+                assert isinstance(answer, StepResult | Prepared)
+                yield answer
+
+    def _answers(self, ready: Container[Source]) -> Iterator[tuple[int, Answer | Prepared]]:
+        for report in self._read(ready):
+            if isinstance(message := report.message, Failed):
+                self._fail(report.rank, message)
+            if isinstance(message, Vitals | Whereabouts):
+                self._note(report)
+                continue
+            if not isinstance(message, Prepared):
+                self._ranks[report.rank].unanswered -= 1
+                self._unanswered = max(rank.unanswered for rank in self._ranks)
+                self._patience.renew()
+            yield report.rank, message
+        if self._unanswered and not self._patience.seconds_to_look():
+            if not self._patience.look():
+                self._find_the_stalled()
+            if self._doing:  # A start may take any time, while some rank is at work.
+                self._inspect(Inspect(ask_workers=False))
+
+    def _read(self, ready: Container[Source]) -> Iterator[Report]:
+        for node in self._nodes:
+            yield from node.read(ready)
+
+    def _inspect(self, inspection: Inspect) -> None:
+        for node in self._nodes:
+            for report in node.inspect(inspection):
+                self._note(report)
+
+    def _note(self, report: Report) -> None:
+        rank = self._ranks[report.rank]
+        match report.message:
+            case Vitals() as vitals:
+                if rank.unanswered and vitals != rank.vitals:
+                    self._patience.renew()
+                rank.vitals = vitals
+            case Whereabouts() as whereabouts:
+                rank.whereabouts = whereabouts
+            case Failed(bystander=False) as failure:
+                self._fail(report.rank, failure)
+
+    def _fail(self, rank: int, failure: Failed) -> NoReturn:
+        if failure.bystander:
+            for report in self._inquest():
+                self._note(report)
+        alone = len(self._ranks) == 1 and not self._nodes[0].name
+        raise WorkerError(failure.reason if alone else f"{self._ranks[rank].name}: {failure.reason}")
+
+    def _find_the_stalled(self) -> NoReturn:
+        self._inspect(Inspect(ask_workers=True))
+        for report in self._inquest():
+            self._note(report)
+            if all(rank.stopped or rank.whereabouts for rank in self._ranks):
+                break
+        raise WorkerError(blame(self._ranks, self._doing or "in a step", self._parallel.rank_timeout))
+
+    def _inquest(self) -> Iterator[Report]:
+        deadline = time.monotonic() + INQUEST_SECONDS
+        while (seconds := deadline - time.monotonic()) > 0 and (sources := self.sources()):
+            yield from self._read(poll(sources, seconds))

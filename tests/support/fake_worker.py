@@ -1,8 +1,10 @@
 """A worker without a model. In place of KV, a slot holds a digest of all tokens up to its position.
 
 So it can tell whether each page that a token reads holds what it should, and its tokens depend on the whole context.
+Recurrent state fills all slots of its pages with the digest of the last position.
 """
 
+import random
 from array import array
 from dataclasses import dataclass, field
 
@@ -34,7 +36,8 @@ class Row:
 class FakeWorker:
     def __init__(self, sizes, windows):
         self._sizes, self._windows = sizes, windows
-        self._slots = {}
+        self._slots, self._host = {}, {}
+        self._rng = random.Random(0)
         self.rows = {}
 
     def run(self, step):
@@ -47,11 +50,14 @@ class FakeWorker:
         for group, row, index, page in step.new_pages:
             assert 0 <= page <= self._sizes.pages
             self.rows[row].pages[group, index] = page
+        self._swap(step.swaps)
 
         work = [(self.rows[row], count) for row, count in zip(step.rows, step.counts, strict=True)]
         for row, count in work:  # As in a layer, all writes come before any read.
             assert row.computed + count <= min(len(row.tokens), self._sizes.max_model_len)
             self._slots.update(self._seen(row, count, [1] * len(self._windows)))
+        for row, count in work:
+            self._advance_state(row, count)
         result = StepResult([], {}, {})
         for index, ((row, count), samples) in enumerate(zip(work, step.samples, strict=True)):
             assert all(self._slots.get(slot) == contents for slot, contents in self._seen(row, count, self._windows))
@@ -64,6 +70,29 @@ class FakeWorker:
             if row.new.sampling.prompt_logprobs is not None and scored:
                 result.prompt_scores[index] = PromptScores(scored[0], [TokenScore(at, [], []) for at in scored])
         return result
+
+    def _advance_state(self, row, count):
+        """A stale or shared page shows as another's contents, here or where that other reads it."""
+        digests = chain(row.tokens[: row.computed + count])
+        for index in range(self._sizes.state_pages):
+            page = row.pages[len(self._windows), index]
+            assert page
+            for offset in range(self._sizes.page_size):
+                if row.computed:
+                    assert self._slots.get((page, offset)) == (id(row), index, digests[row.computed - 1])
+                self._slots[page, offset] = id(row), index, digests[-1]
+
+    def _swap(self, swaps):
+        written = [slot for _, slot, _ in swaps if slot]
+        assert len({page for page, _, _ in swaps}) == len(swaps) and len(set(written)) == len(written)
+        assert not set(written) & {slot for _, _, slot in swaps}
+        for page, write, read in self._rng.sample(swaps, len(swaps)):
+            assert 1 <= page <= self._sizes.pages and 0 < max(write, read) <= self._sizes.host_pages
+            places = [(page, offset) for offset in range(self._sizes.page_size)]
+            if write:
+                self._host[write] = [self._slots[place] for place in places]
+            if read:
+                self._slots.update(zip(places, self._host[read], strict=True))
 
     def _seen(self, row, count, windows):
         """The slots that the row's next `count` tokens attend to, and what each should hold."""

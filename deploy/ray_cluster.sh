@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Runs one node of a Ray cluster for Cypris, until it is stopped (Ctrl-C or SIGTERM).
+#
+#   export RAY_AUTH_TOKEN=...                     # The same everywhere, from: openssl rand -hex 32
+#   deploy/ray_cluster.sh head 10.0.0.1           # On the first machine, with its own address.
+#   deploy/ray_cluster.sh worker 10.0.0.2 10.0.0.1    # On each other one: its own address, then the head's.
+#   cypris run MODEL --distributed-executor-backend ray -tp 8 -pp 2    # On any one of them.
+#
+# KEEP THESE MACHINES ON A TRUSTED NETWORK. Ray listens on all their interfaces, and whoever it lets in can run any
+# code. Its traffic, the token included, is not encrypted, and gloo and NCCL check nobody at all. The nodes must
+# reach one another on all ports, and a firewall must keep everyone else out.
+#
+# Every node needs the same Python and `pip install 'cypris[ray]'`, and a model folder must have the same path on all.
+# Further words go to `ray start`, such as --num-gpus 4. RAY_PORT (6379) is the head's port, and PYTHON (python3) the
+# interpreter. The dashboard and the usage statistics are off.
+set -euo pipefail
+
+fail() {
+    echo "$1" >&2
+    exit 2
+}
+
+usage="usage: $0 head OWN_ADDRESS [OPTION...] | worker OWN_ADDRESS HEAD_ADDRESS [OPTION...]"
+port=${RAY_PORT:-6379}
+case "${1:-}" in
+head)
+    [[ ${2:--} != -* ]] || fail "$usage"
+    options=(--head --port "$port" --include-dashboard false "${@:3}")
+    ;;
+worker)
+    [[ ${2:--} != -* && ${3:--} != -* ]] || fail "$usage"
+    head=$3
+    [[ $head != *:* ]] || head="[$head]"
+    options=(--address "$head:$port" "${@:4}")
+    ;;
+*) fail "$usage" ;;
+esac
+
+export RAY_AUTH_MODE=${RAY_AUTH_MODE:-token}
+if [[ $RAY_AUTH_MODE == token && -z ${RAY_AUTH_TOKEN:-}${RAY_AUTH_TOKEN_PATH:-} && ! -f ~/.ray/auth_token ]]; then
+    fail "Set RAY_AUTH_TOKEN to one secret, for every node and for cypris. For example from: openssl rand -hex 32"
+fi
+
+# Cypris keeps nothing in Ray's object store, which would take 30% of the memory. Workers' ports are left to the system.
+exec "${PYTHON:-python3}" -P -m cypris_engine.cluster.ray_start "$2" --block --object-store-memory $((80 << 20)) \
+    --min-worker-port 0 --max-worker-port 0 --dashboard-agent-listen-port 0 "${options[@]}"

@@ -1,0 +1,68 @@
+"""Takes the ranks through their start, a phase at a time.
+
+Ranks meet only after the core has heard from all of them, so none waits in an exchange for another's download,
+disk or compiler.
+"""
+
+import contextlib
+import importlib.util
+import logging
+from collections.abc import Iterator
+
+import msgspec
+
+from cypris_engine.node import LocalNode
+from cypris_engine.workers import Workers
+from cypris_proto.description import ModelDescription, Sizes, TextInterface
+from cypris_proto.errors import StartupError
+from cypris_proto.launch import EngineLaunch, NodeLaunch
+from cypris_proto.worker_messages import Allocate, Connect, Described, Loaded, Opened, Ready, WarmUp
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def started_workers(launch: EngineLaunch) -> Iterator[Workers]:
+    everyone = NodeLaunch(launch.logging_level, launch.model, launch.engine, launch.parallel, 0, launch.parallel.ranks)
+    if launch.parallel.distributed_executor_backend == "mp":
+        with contextlib.closing(LocalNode(everyone)) as node:
+            yield Workers(launch.parallel, [node])
+        return
+    if not importlib.util.find_spec("ray"):
+        raise StartupError("--distributed-executor-backend ray needs Ray: pip install 'cypris[ray]'")
+    from cypris_engine.cluster.placement import ray_nodes  # Ray is slow to import.
+
+    with ray_nodes(everyone) as nodes:
+        yield Workers(launch.parallel, nodes)
+
+
+def describe_model(workers: Workers) -> tuple[ModelDescription, TextInterface]:
+    opened = workers.gather(Opened, "while opening the model")
+    workers.send(Connect(opened[0].rendezvous, _can_use_nccl(opened)))
+    described = workers.gather(Described, "while connecting to the others")
+    first, ranks = described[0], [rank for each in described for rank in each.description.ranks]
+    assert first.text
+    return msgspec.structs.replace(first.description, ranks=ranks), first.text
+
+
+def load_model(workers: Workers, sizes: Sizes) -> None:
+    workers.send(Allocate(sizes))
+    workers.gather(Loaded, "while loading")
+    workers.send(WarmUp())
+    workers.gather(Ready, "while warming up")
+
+
+def _can_use_nccl(opened: list[Opened]) -> bool:
+    cards = [each.card for each in opened]
+    if not any(cards):
+        return False
+    if None in cards:
+        raise StartupError(f"rank {cards.index(None)} sees no GPU, while others do: give it one, or use --device cpu")
+    if shared := len(set(cards)) < len(cards):
+        log.warning(
+            "There are %d ranks for %d GPU(s). Ranks that share a card divide its memory share, and all exchange "
+            "through host memory (gloo) and run without CUDA graphs, which is slower than fewer ranks.",
+            len(cards),
+            len(set(cards)),
+        )
+    return not shared
