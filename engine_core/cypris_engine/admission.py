@@ -1,8 +1,10 @@
 """The core's own check of a request. Frontends give the friendly errors; this one protects the workers."""
 
+import math
+
 from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import TokenRequest
-from cypris_proto.sampling import MAX_LOGIT_BIASES
+from cypris_proto.sampling import MAX_BAN_CONTEXT, MAX_BANS, MAX_LOGIT_BIASES, MAX_MATCH, Sampling, Stage
 
 
 def find_fault(request: TokenRequest, sizes: Sizes, vocab_size: int, max_logprobs: int) -> str | None:
@@ -10,7 +12,15 @@ def find_fault(request: TokenRequest, sizes: Sizes, vocab_size: int, max_logprob
     sampling, longest = request.sampling, request.prompt_len + request.max_tokens
     if not 1 <= request.prompt_len <= len(request.tokens) <= longest <= sizes.max_model_len:
         return f"the prompt must not be empty and, with the output, must fit in {sizes.max_model_len} tokens"
-    for ids in (request.tokens, sampling.logit_bias):
+    if fault := _sampler_fault(sampling):
+        return fault
+    breakers = sampling.dry.breakers if sampling.dry else []
+    ends = sampling.grammar.end_tokens if sampling.grammar else []
+    if sampling.grammar and not (ends and set(ends) <= set(request.stop_tokens)):
+        return "a grammar needs end tokens, which must be among the stop tokens"
+    lists = [request.tokens, sampling.allowed_tokens, sampling.banned_tokens, breakers, ends]
+    in_bans = [token for ban in sampling.bans for token in ban.tokens + ban.after]
+    for ids in (*lists, sampling.logit_bias, in_bans):
         if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
             return f"token ids must be between 0 and {vocab_size - 1}"
     if len(sampling.logit_bias) > MAX_LOGIT_BIASES:
@@ -24,4 +34,27 @@ def find_fault(request: TokenRequest, sizes: Sizes, vocab_size: int, max_logprob
         if not previous_end <= start < end <= min(request.prompt_len, start + sizes.step_tokens):
             return f"whole spans must lie in order within the prompt, each of at most {sizes.step_tokens} tokens"
         previous_end = end
+    return None
+
+
+def _sampler_fault(sampling: Sampling) -> str | None:
+    bans, dry, dynamic, mirostat = sampling.bans, sampling.dry, sampling.dynamic_temperature, sampling.mirostat
+    if len(sampling.order) != len(Stage) or len(set(sampling.order)) != len(Stage):
+        return "the order must name each sampler once"
+    if len(bans) > MAX_BANS or sum(len(ban.tokens) for ban in bans) > MAX_BANS:
+        return f"bans hold at most {MAX_BANS} tokens"
+    if sum(len(ban.after) for ban in bans) > MAX_BAN_CONTEXT:
+        return f"banned phrases hold at most {MAX_BAN_CONTEXT} tokens"
+    if any(min(ban.start, ban.end) < 0 for ban in bans):
+        return "a ban's positions must not be negative"
+    if not (0 <= sampling.no_repeat_ngram_size <= MAX_MATCH and 0 <= (dry.allowed_length if dry else 0) <= MAX_MATCH):
+        return f"no_repeat_ngram_size and dry_allowed_length must be between 0 and {MAX_MATCH}"
+    amounts = [sampling.nsigma, sampling.top_a, sampling.tfs, sampling.typical_p, sampling.xtc_threshold]
+    amounts += [sampling.eta_cutoff, sampling.epsilon_cutoff, sampling.xtc_probability]
+    amounts += [dry.multiplier, dry.base, dry.reach] if dry else []
+    amounts += [dynamic.lowest, dynamic.highest, dynamic.exponent] if dynamic else []
+    signed = [sampling.skew, sampling.smoothing_factor, sampling.smoothing_curve]
+    signed += [mirostat.tau, mirostat.eta, mirostat.mu] if mirostat else []
+    if min(amounts) < 0 or not all(map(math.isfinite, amounts + signed)):
+        return "a sampler's setting is negative or not finite"
     return None

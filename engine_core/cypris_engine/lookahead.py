@@ -2,6 +2,9 @@
 
 One runs while the next waits at the worker. That is too few for a fast model: a result's way to the core and the
 next step's way back cross three threads, and can take longer than the step that covers for them.
+
+In a pipeline up to one step runs in each stage, and together they count as one. Those behind them start at the pace of
+the results, so the time between two results is what each adds to the queue, whether the pipeline is full or not.
 """
 
 FEWEST_STEPS, MOST_STEPS = 2, 4

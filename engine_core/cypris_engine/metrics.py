@@ -4,7 +4,7 @@ import logging
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -15,6 +15,7 @@ from cypris_engine.request import Request
 from cypris_engine.scheduler import Scheduler
 from cypris_proto.config import EngineConfig
 from cypris_proto.description import Sizes
+from cypris_proto.engine_messages import Ended, EndReason
 
 THROUGHPUT_SECONDS = 10.0
 SECONDS = [round(scale * 10.0**power, 4) for power in range(-3, 3) for scale in (1, 2.5, 5, 7.5)]
@@ -40,9 +41,13 @@ class Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, config: EngineConfig, model_name: str, sizes: Sizes, scheduler: Scheduler) -> None:
+    def __init__(
+        self, config: EngineConfig, model_name: str, sizes: Sizes, scheduler: Scheduler, count_held: Callable[[], int]
+    ) -> None:
+        """`count_held` counts the requests that wait outside the scheduler."""
+        self._count_waiting: Callable[[], int] = lambda: len(scheduler.waiting) + count_held()
         self._config, self._model_name, self._sizes, self._scheduler = config, model_name, sizes, scheduler
-        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._restored_tokens = self._generated_tokens = 0
         self._finished: Counter[str] = Counter(stop=0, length=0, abort=0, error=0)
         self._window = (time.monotonic(), 0, 0)  # When it began, and the two token counts then.
         self._rates = (0.0, 0.0)
@@ -62,26 +67,34 @@ class Metrics(Collector):
         self._generated_tokens += count
         if request.first_token_at:
             self._between_tokens.observe(now - request.last_token_at)
+        elif request.part == "later":
+            request.first_token_at = now
         else:
             request.first_token_at = now
             self._prompt_tokens += request.prompt_len
             self._cached_tokens += request.cached_tokens
+            self._restored_tokens += request.restored_tokens
             self._first_token.observe(now - request.arrived_at)
             self._queue_time.observe(request.admitted_at - request.arrived_at)
             self._prefill_time.observe(now - request.admitted_at)
         request.last_token_at = now
 
-    def record_finish(self, request: Request, reason: str) -> None:
-        self._finished[reason] += 1
-        if reason in ("abort", "error"):
+    def record_finish(self, request: Request, reason: EndReason) -> None:
+        if not request.part:
+            generated, last = len(request.tokens) - request.prompt_len, request.last_token_at
+            seconds, decoding = last - request.arrived_at, last - request.first_token_at
+            self.record_end(Ended(reason, request.prompt_len, generated, seconds, decoding))
+
+    def record_end(self, ended: Ended) -> None:
+        self._finished[ended.reason] += 1
+        if ended.reason in ("abort", "error"):
             return
-        generated, decoding = len(request.tokens) - request.prompt_len, request.last_token_at - request.first_token_at
-        self._latency.observe(request.last_token_at - request.arrived_at)
-        self._decode_time.observe(decoding)
-        self._prompt_len.observe(request.prompt_len)
-        self._output_len.observe(generated)
-        if generated > 1:
-            self._per_token.observe(decoding / (generated - 1))
+        self._latency.observe(ended.seconds)
+        self._decode_time.observe(ended.decode_seconds)
+        self._prompt_len.observe(ended.prompt_len)
+        self._output_len.observe(ended.output_len)
+        if ended.output_len > 1:
+            self._per_token.observe(ended.decode_seconds / (ended.output_len - 1))
 
     def roll_throughput(self, now: float) -> None:
         """Close the throughput window if it is due, and log it if anything happened."""
@@ -98,7 +111,7 @@ class Metrics(Collector):
                 "%.0f prompt and %.0f output tokens/s, %d running, %d waiting, KV cache %.0f%% used",
                 *self._rates,
                 len(self._scheduler.running),
-                len(self._scheduler.waiting),
+                self._count_waiting(),
                 100 * self._cache_usage(),
             )
 
@@ -119,10 +132,10 @@ class Metrics(Collector):
             finished.add_metric([*values, reason], count)
         yield finished
 
-        cache = GaugeMetricFamily(
-            prefix + "cache_config_info", "The KV cache's shape.", labels=[*labels, "block_size", "num_gpu_blocks"]
-        )
-        cache.add_metric([*values, str(self._sizes.page_size), str(self._sizes.pages)], 1)
+        sizes = self._sizes
+        shape = {"block_size": sizes.page_size, "num_gpu_blocks": sizes.pages, "num_cpu_blocks": sizes.host_pages}
+        cache = GaugeMetricFamily(prefix + "cache_config_info", "The KV cache's shape.", labels=[*labels, *shape])
+        cache.add_metric([*values, *map(str, shape.values())], 1)
         yield cache
 
         for histogram in vars(self).values():
@@ -133,13 +146,17 @@ class Metrics(Collector):
 
     def _scalars(self) -> list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float]]:
         gauge, counter, scheduler = GaugeMetricFamily, CounterMetricFamily, self._scheduler
-        hit_rate = self._cached_tokens / max(1, self._prompt_tokens)
+        device_hits = (self._cached_tokens - self._restored_tokens) / max(1, self._prompt_tokens)
+        host_hits = self._restored_tokens / max(1, self._prompt_tokens)
+        swap_usage = len(scheduler.cache.swap_space.slot_of) / max(1, self._sizes.host_pages)
         return [
             (gauge, "num_requests_running", "Requests that hold a row.", len(scheduler.running)),
-            (gauge, "num_requests_waiting", "Requests in the queue.", len(scheduler.waiting)),
+            (gauge, "num_requests_waiting", "Requests in the queue.", self._count_waiting()),
             (gauge, "kv_cache_usage_perc", "The share of KV pages in use, 0 to 1.", self._cache_usage()),
             (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", self._cache_usage()),
-            (gauge, "gpu_prefix_cache_hit_rate", "The share of prompt tokens found in the cache.", hit_rate),
+            (gauge, "gpu_prefix_cache_hit_rate", "The share of prompt tokens found on the device.", device_hits),
+            (gauge, "cpu_cache_usage_perc", "The share of the swap space that holds pages, 0 to 1.", swap_usage),
+            (gauge, "cpu_prefix_cache_hit_rate", "The share of prompt tokens found in the swap space.", host_hits),
             (gauge, "avg_prompt_throughput_toks_per_s", "Recent prompt tokens per second.", self._rates[0]),
             (gauge, "avg_generation_throughput_toks_per_s", "Recent output tokens per second.", self._rates[1]),
             (counter, "prompt_tokens", "Prompt tokens, cached ones included.", self._prompt_tokens),

@@ -2,14 +2,15 @@
 
 from collections import OrderedDict
 
-PageKey = tuple[int, bytes]  # A layer group, and the hash of all tokens up to the page's end.
+from cypris_engine.swap_space import PageKey, SwapSpace
 
 
 class PagePool:
     """Each page is in use, idle (unused but still findable by key), or blank. Pages count from 1."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, swap_space: SwapSpace) -> None:
         self.total = pages
+        self._swap_space = swap_space
         self._users = [0] * (pages + 1)
         self._blank = list(range(pages, 0, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
@@ -27,9 +28,7 @@ class PagePool:
         return page in self._idle
 
     def allocate(self) -> int:
-        if not self._blank:
-            self.forget(next(iter(self._idle)))
-        page = self._blank.pop()
+        page = self._blank.pop() if self._blank else self._evict()
         self._users[page] = 1
         return page
 
@@ -51,10 +50,18 @@ class PagePool:
         if self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
 
-    def forget(self, page: int) -> None:
-        if (key := self._key_of.pop(page, None)) is None:
+    def forget(self, key: PageKey) -> None:
+        if (page := self._page_of.pop(key, None)) is None:
             return
-        del self._page_of[key]
+        del self._key_of[page]
         if page in self._idle:
             del self._idle[page]
             self._blank.append(page)
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        key = self._key_of.pop(page)
+        del self._page_of[key]
+        if self._swap_space.total:
+            self._swap_space.save(page, key)
+        return page

@@ -3,6 +3,8 @@
 import time
 from array import array
 
+from msgspec.structs import replace
+
 from cypris_proto.engine_messages import TokenRequest
 
 
@@ -18,20 +20,24 @@ class Request:
         self.stop_tokens = frozenset(spec.stop_tokens)
         self.cache_salt = spec.cache_salt
         self.whole_spans = spec.whole_spans
+        self.part = spec.part
 
         self.tokens = array("i", spec.tokens)  # The prompt and the confirmed output.
         self.in_flight = 0  # Tokens that steps under way will sample.
         self.scheduled = 0  # Positions whose KV is written once those steps have run.
         self.row: int | None = None
         self.finished = False
+        self.ready_at = 0  # The pipeline's tick at which its last sampled token is back at the first stage.
         self.overtaken = 0  # By later requests, while it waited for pages.
         # The next prompt position to report a score for; the first token has none.
         self.next_scored = spec.prompt_len if spec.sampling.prompt_logprobs is None else 1
 
-        self.page_tables: list[list[int]] = []  # Per layer group. 0 stands for a page that was given back.
+        self.page_tables: list[list[int]] = []  # Per group of attention layers. 0 stands for a page given back.
+        self.state_pages: list[int] = []  # The recurrent group's table.
         self.page_hashes: list[bytes] = []
         self.published_pages = 0
         self.cached_tokens = 0  # At the first admission.
+        self.restored_tokens = 0  # Those of them that it owes to the swap space.
 
         self.arrived_at = time.monotonic()
         self.admitted_at = 0.0
@@ -47,6 +53,11 @@ class Request:
     @property
     def scores_prompt(self) -> bool:
         return self.next_scored < self.prompt_len
+
+    def keep_mu(self, mu: float) -> None:
+        """After a preemption, mirostat goes on from here."""
+        assert self.sampling.mirostat
+        self.sampling = replace(self.sampling, mirostat=replace(self.sampling.mirostat, mu=mu))
 
     def cut_at_or_before(self, position: int) -> int:
         """The nearest place where a chunk or a cache hit may end."""

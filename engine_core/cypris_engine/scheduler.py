@@ -12,7 +12,9 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from cypris_engine.grammars import failed_by_grammar
 from cypris_engine.kv_cache import KVCache
+from cypris_engine.pipeline import OneStage, Pipeline
 from cypris_engine.request import Request
 from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import Output
@@ -22,6 +24,7 @@ from cypris_proto.worker_messages import NewRow, PromptScores, Step, StepResult
 OVERTAKING_DEPTH = 16  # How far down the queue a step looks for short prompts.
 MOST_OVERTAKERS = 16  # Of a request that waits for pages, which each of them takes from it.
 NOT_FINITE = "the model's logits were not finite; with float16, try --dtype bfloat16"
+ALL_BANNED = f"the request's bans and allowed tokens left no token to pick, or {NOT_FINITE}"
 
 
 @dataclass
@@ -41,11 +44,13 @@ class Scheduler:
         self._step_tokens = sizes.step_tokens
         self._free_rows = list(reversed(range(sizes.rows)))
         self._under_way: deque[_Plan] = deque()
+        self._pipeline = Pipeline(sizes.stages) if sizes.stages > 1 else OneStage()
 
     @property
     def under_way(self) -> tuple[int, int]:
-        """The steps that have no result yet, and their tokens."""
-        return len(self._under_way), sum(self._step_tokens - plan.budget for plan in self._under_way)
+        """The steps that have no result yet, and their tokens. Those that run at once, in a pipeline, count as one."""
+        steps = len(self._under_way) - self._pipeline.running_alongside()
+        return steps, sum(self._step_tokens - plan.budget for plan in self._under_way)
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -56,34 +61,39 @@ class Scheduler:
         if request.row is None:
             del self.waiting[request]
         else:
-            self._vacate(request, reusable=reusable)
+            self._vacate(request)
+        if not reusable:
+            self.cache.forget(request)
 
     def schedule(self) -> Step | None:
         """Plan the next step: single tokens first, so that live streams never wait behind a prompt."""
         plan = _Plan(self._step_tokens)
-        longer = []
-        for request in list(self.running):
+        decoding, longer = [], []
+        for request in self.running:
             wanted = request.wanted
             if wanted > 1:
                 longer.append(request)
             elif wanted:
+                decoding.append(request)
+        for request in self._pipeline.turns(decoding, plan.requests):
+            self._grant(plan, request, 1)
+        self._grant_prompts(plan, longer)
+        if not plan.requests:
+            for request in self._pipeline.turns(decoding, plan.requests, wait=True):
                 self._grant(plan, request, 1)
-        if sum(request.wanted for request in longer) >= plan.budget:
-            self._admit_short_prompts(plan, OVERTAKING_DEPTH)
-        for request in longer:
-            self._grant(plan, request, request.wanted)
-        while (first := next(iter(self.waiting), None)) and self._admit(plan, first):
-            pass
-        if first and not first.in_flight and self._has_room(plan):  # It lacks pages, which a short prompt may not.
-            first.overtaken += self._admit_short_prompts(plan, MOST_OVERTAKERS - first.overtaken)
+        self.cache.end_step()
         if not plan.requests:
             return None
+        if self.cache.swap_space.total:
+            plan.step.swaps = self.cache.swap_space.take_swaps()
+        self._pipeline.enter(plan.requests, plan.step.samples)
         self._under_way.append(plan)
         return plan.step
 
     def update(self, result: StepResult) -> list[tuple[Request, Output]]:
         """Apply the result of the oldest step under way."""
         plan = self._under_way.popleft()
+        self._pipeline.leave()
         outputs = []
         for index, request in enumerate(plan.requests):
             request.in_flight -= plan.step.samples[index]
@@ -96,12 +106,27 @@ class Scheduler:
                 if not output.finish:
                     _take_token(request, token, output)
             if output.finish:
+                if index in result.faults:
+                    failed_by_grammar(output, result.faults[index])
                 self.remove(request, reusable=output.finish != "error")
             if index in result.scores:
                 output.scores = result.scores[index][: len(output.tokens)]
+            if index in result.mirostat_mus and output.tokens:
+                output.mirostat_mus = result.mirostat_mus[index][: len(output.tokens)]
+                request.keep_mu(output.mirostat_mus[-1])
             if output.tokens or output.finish or output.prompt_scores:
                 outputs.append((request, output))
         return outputs
+
+    def _grant_prompts(self, plan: _Plan, begun: list[Request]) -> None:
+        if sum(request.wanted for request in begun) >= plan.budget:
+            self._admit_short_prompts(plan, OVERTAKING_DEPTH)
+        for request in begun:
+            self._grant(plan, request, request.wanted)
+        while (first := next(iter(self.waiting), None)) and self._admit(plan, first):
+            pass
+        if first and not first.in_flight and self._has_room(plan):  # It lacks pages, which a short prompt may not.
+            first.overtaken += self._admit_short_prompts(plan, MOST_OVERTAKERS - first.overtaken)
 
     def _grant(self, plan: _Plan, request: Request, wanted: int) -> None:
         if request.row is None or not plan.budget:  # It was preempted earlier in this step, or must sit it out.
@@ -143,6 +168,7 @@ class Scheduler:
         sampling = request.sampling if request.scores_prompt else replace(request.sampling, prompt_logprobs=None)
         plan.step.new_rows.append(NewRow(request.row, request.tokens.tobytes(), request.prompt_len, matched, sampling))
         _send_pages(plan.step, request, request.row, 0)
+        plan.step.new_pages += [(len(request.page_tables), request.row, *at) for at in enumerate(request.state_pages)]
         self._grant(plan, request, request.wanted)
         return True
 
@@ -166,12 +192,12 @@ class Scheduler:
         self.preemptions += 1
         return True
 
-    def _vacate(self, request: Request, *, reusable: bool = True) -> None:
+    def _vacate(self, request: Request) -> None:
         assert request.row is not None
         del self.running[request]
         self._free_rows.append(request.row)
         request.row = None
-        self.cache.release(request, reusable=reusable)
+        self.cache.release(request)
 
 
 def _send_pages(step: Step, request: Request, row: int, first: int) -> None:
@@ -181,7 +207,9 @@ def _send_pages(step: Step, request: Request, row: int, first: int) -> None:
 
 def _take_token(request: Request, token: int, output: Output) -> None:
     if token == INVALID_TOKEN:
-        output.finish, output.error = "error", NOT_FINITE
+        sampling = request.sampling
+        has_bans = sampling.allowed_tokens is not None or sampling.banned_tokens or sampling.bans
+        output.finish, output.error = "error", ALL_BANNED if has_bans else NOT_FINITE
         return
     if len(request.tokens) < request.max_len:  # A request that only scores its prompt wants no token.
         request.tokens.append(token)

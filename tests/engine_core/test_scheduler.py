@@ -1,63 +1,15 @@
 """The scheduler and the KV cache, against a worker that checks every page that it is told to read."""
 
 import random
-from collections import defaultdict, deque
 
 import pytest
 
-from cypris_engine.kv_cache import KVCache
-from cypris_engine.request import Request
-from cypris_engine.scheduler import MOST_OVERTAKERS, Scheduler
-from cypris_proto.description import LayerGroup, Sizes
-from cypris_proto.engine_messages import TokenRequest
+from cypris_engine.policies import Policies
+from cypris_engine.scheduler import MOST_OVERTAKERS
+from cypris_proto.description import Sizes
 from cypris_proto.sampling import Sampling
-from tests.support.fake_worker import VOCAB, FakeWorker, next_token
-
-
-class Rig:
-    def __init__(self, sizes, windows=(None,), depth=2):
-        self.scheduler = Scheduler(sizes, KVCache(sizes.pages, sizes.page_size, list(map(LayerGroup, windows))))
-        self.worker, self.depth = FakeWorker(sizes, windows), depth
-        self.requests, self.steps, self.under_way = [], [], deque()
-        self.outputs = defaultdict(list)
-
-    def add(self, prompt, max_tokens, sampling=None, **fields):
-        spec = TokenRequest(len(self.requests), prompt, len(prompt), max_tokens, sampling or Sampling(), **fields)
-        self.requests.append(request := Request(b"", spec))
-        self.scheduler.add(request)
-        return request
-
-    def turn(self):
-        """False once nothing is left to run."""
-        while len(self.under_way) < self.depth and (step := self.scheduler.schedule()):
-            self.steps.append(step)
-            self.under_way.append(self.worker.run(step))
-            for request in self.scheduler.running:
-                assert request.cut_at_or_before(request.scheduled) == request.scheduled
-        if not self.under_way:
-            return False
-        for request, output in self.scheduler.update(self.under_way.popleft()):
-            self.outputs[request].append(output)
-        return True
-
-    def finish(self):
-        while self.turn():
-            assert len(self.steps) < 20_000
-        assert not self.scheduler.waiting and not self.scheduler.running
-        assert self.scheduler.cache.pool.available == self.scheduler.cache.pool.total
-
-    def tokens(self, request):
-        return [token for output in self.outputs[request] for token in output.tokens]
-
-
-def alone(request):
-    """The output and the finish reason with no batching, cache or overlap."""
-    tokens = list(request.tokens[: request.prompt_len])
-    while len(tokens) < request.max_len:
-        tokens.append(next_token(tokens))
-        if tokens[-1] in request.stop_tokens:
-            return tokens[request.prompt_len :], "stop"
-    return tokens[request.prompt_len :], "length"
+from tests.support.fake_worker import VOCAB
+from tests.support.scheduler_rig import Rig, alone, layer_groups
 
 
 def add_random_request(rig, rng, stems, sizes):
@@ -76,21 +28,33 @@ def add_random_request(rig, rng, stems, sizes):
     )
 
 
+def random_rig(rng):
+    """Half of the pools have only what the memory plan demands for one context."""
+    windows = rng.choice([[None], [None], [6], [1], [None, 5], [9, 9, None], [3, 20]])
+    page_size, step_tokens, state_pages = (
+        rng.choice([1, 4, 8]),
+        rng.choice([1, 5, 16, 100]),
+        rng.choice([0, 0, 0, 1, 5]),
+    )
+    policies = Policies(layer_groups(windows, state_pages), page_size, step_tokens, state_pages)
+    pages = policies.most_pages(64) * rng.choice([1, 1, 2, 10])
+    host_pages, stages = rng.choice([0, 0, 2, pages // 2, pages, 10 * pages]), rng.choice([1, 1, 1, 2, 3, 4])
+    sizes = Sizes(64, rng.choice([1, 3, 8]), step_tokens, page_size, pages, host_pages, stages, state_pages)
+    return Rig(sizes, windows, depth=rng.choice([0, 1, 1, 3]) + stages), sizes
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_any_traffic_gives_each_request_the_tokens_that_it_would_get_alone(seed):
-    rng, preemptions, hits = random.Random(seed), 0, 0
+    rng, preemptions, hits, restored = random.Random(seed), 0, 0, 0
     for _ in range(25):
-        windows, page_size = rng.choice([[None], [None], [6], [None, 5], [9, 9, None]]), rng.choice([1, 4, 8])
-        pages = 64 // page_size * len(windows) * rng.choice([1, 1, 2, 10])
-        sizes = Sizes(64, rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 100]), page_size, pages)
-        rig, aborted = Rig(sizes, windows, depth=rng.choice([1, 2, 2, 4])), set()
+        (rig, sizes), aborted = random_rig(rng), set()
         stems = [rng.choices(range(VOCAB), k=30) for _ in range(2)]
         for _ in range(60):
             if rng.random() < 0.25:
                 add_random_request(rig, rng, stems, sizes)
             if rng.random() < 0.04 and (live := [request for request in rig.requests if not request.finished]):
                 aborted.add(victim := rng.choice(live))
-                rig.scheduler.remove(victim)
+                rig.scheduler.remove(victim, reusable=rng.random() < 0.7)
             rig.turn()
         rig.finish()
 
@@ -105,7 +69,8 @@ def test_any_traffic_gives_each_request_the_tokens_that_it_would_get_alone(seed)
             assert scored == ([] if request.sampling.prompt_logprobs is None else list(range(1, request.prompt_len)))
         preemptions += rig.scheduler.preemptions
         hits += sum(request.cached_tokens for request in rig.requests)
-    assert preemptions and hits
+        restored += sum(read > 0 for step in rig.steps for _, _, read in step.swaps)
+    assert preemptions and hits and restored
 
 
 ROOMY = Sizes(max_model_len=1024, rows=8, step_tokens=32, page_size=4, pages=1000)
@@ -175,3 +140,52 @@ def test_a_sliding_window_gives_its_pages_back():
     while len(request.tokens) < 190:
         rig.turn()
     assert ROOMY.pages - rig.scheduler.cache.pool.available <= 4
+
+
+@pytest.mark.parametrize(("windows", "pages"), [([16], 13), ([16] * 5 + [None], 5 * 13 + 256)])
+def test_a_context_far_longer_than_a_groups_share_of_the_pool_runs_and_is_found_again(windows, pages):
+    rig = Rig(Sizes(max_model_len=1024, rows=2, step_tokens=32, page_size=4, pages=pages), windows)
+    first = rig.add([index % VOCAB for index in range(970)], 30)
+    rig.finish()
+    second = rig.add([*first.tokens, 1, 2], 22)
+    rig.finish()
+    assert all(rig.tokens(request) == alone(request)[0] for request in (first, second))
+    assert (second.cached_tokens, rig.scheduler.preemptions) == (996, 0)
+
+
+def test_a_window_holds_a_chunks_pages_only_for_that_step():
+    rig = Rig(ROOMY, windows=[8])
+    rig.add([1] * 30, 10)
+    rig.send()
+    assert ROOMY.pages - rig.cache.pool.available == 3
+
+
+RECURRENT = Sizes(max_model_len=64, rows=8, step_tokens=16, page_size=4, pages=24, state_pages=6)
+
+
+def test_recurrent_state_limits_how_many_run_and_allows_no_hit():
+    rig = Rig(RECURRENT)
+    requests = [rig.add([5] * 5, 3) for _ in range(5)]
+    rig.turn()
+    assert len(rig.scheduler.running) == 3
+    rig.finish()
+    assert [(request.cached_tokens, rig.tokens(request)) for request in requests] == [(0, alone(requests[0])[0])] * 5
+
+
+def test_a_preempted_request_builds_its_state_again_from_the_first_token():
+    rig = Rig(RECURRENT)
+    requests = [rig.add([token], 60) for token in (1, 2)]
+    rig.finish()
+    assert rig.scheduler.preemptions and all(rig.tokens(request) == alone(request)[0] for request in requests)
+    assert {new.computed for step in rig.steps for new in step.new_rows} == {0}
+
+
+@pytest.mark.parametrize("fault", ["shared", "stale", "swapped"])
+def test_the_fake_worker_notices_a_wrong_state(fault):
+    rig = Rig(RECURRENT, depth=1)
+    one, other = rig.add([1, 2], 20), rig.add([1, 2], 20)
+    rig.turn()
+    pages = rig.worker.rows[one.row].pages
+    pages[1, 0] = {"shared": other.state_pages[0], "stale": RECURRENT.pages, "swapped": one.state_pages[1]}[fault]
+    with pytest.raises(AssertionError):
+        rig.turn()
