@@ -97,3 +97,21 @@ def test_stops_cut_at_the_same_place_however_the_text_arrives(include):
             held = text[len(shown) : len(text) - len(left)]
             assert stop or not held or any(other.startswith(held) for other in stops)
         assert (shown + matcher.flush(), stop) == expected
+
+
+def test_a_stop_counts_only_when_armed_text_completes_it():
+    matcher = StopMatcher(["a", "abc"], include=False)
+    assert matcher.push("xab", armed=False) == ("x", None)
+    assert matcher.push("d") == ("abd", None)
+    assert matcher.push("ab", armed=False) == ("", None)
+    assert matcher.push("c") == ("", "abc")
+
+
+@pytest.mark.parametrize("trim", ["", " | trim"])
+def test_a_final_message_is_continued_as_transformers_does(ours, theirs, trim, monkeypatch):
+    source = "{% for m in messages %}[{{ m.role }}] {{ m.content" + trim + " }}{{ eos_token }}{% endfor %}"
+    monkeypatch.setattr(ours, "template", ChatTemplate(source, {"eos_token": theirs.eos_token}))
+    for begun in ("the", "the ", "the\nthe"):
+        messages = [{"role": "user", "content": "the"}, {"role": "assistant", "content": begun}]
+        expected = theirs.apply_chat_template(messages, chat_template=source, continue_final_message=True)
+        assert ours.from_messages(messages, {}, add_bos=False, open_ended=True) == expected["input_ids"]

@@ -1,68 +1,77 @@
-"""Renders chat templates in a sandbox, with the names and filters that transformers gives them."""
+"""Renders chat templates in processes of their own, so that one that runs away fails only its request."""
 
-import json
 import logging
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from cypris.errors import BadRequestError
+from cypris.errors import ApiError, BadRequestError
+from cypris.sandbox import Sandbox, StoppedError
+from cypris.text import template_process
+from cypris.text.jinja_dialect import check_template
 
 log = logging.getLogger(__name__)
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """{% generation %} marks the assistant's text for training. Here it only has to parse."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)  # Jinja's own filter escapes for HTML.
-
-
-_SANDBOX = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-)
-_SANDBOX.filters["tojson"] = _to_json
-_SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
+class TemplateRefusalError(BadRequestError):
+    """The template raised an error of its own."""
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, special_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str | None, special_tokens: dict[str, str], tool_source: str | None = None) -> None:
+        """`tool_source` takes its place where there are tools."""
+        self._for_tools = ChatTemplate(tool_source, special_tokens) if tool_source else None
         self._special_tokens = special_tokens
         self._knows_developer = "developer" in (source or "")
-        self._template: jinja2.Template | None = None
-        self._fault = "this model has no chat template: start the server with --chat-template, or use /v1/completions"
-        try:
-            self._template = _SANDBOX.from_string(source) if source else None
-        except jinja2.TemplateSyntaxError as error:
-            self._fault = f"the chat template has an error on line {error.lineno}: {error.message}"
-            log.warning("Chat requests will be refused: %s", self._fault)
+        self._fault = _find_fault(source)
+        self._sandbox = Sandbox(template_process.__name__, lambda: source)
 
     @property
     def usable(self) -> bool:
-        return self._template is not None
+        return self._fault is None
+
+    def prepare(self) -> None:
+        """Starts the first process, which the first request would otherwise wait for."""
+        if self.usable:
+            self._sandbox.prepare()
+
+    def close(self) -> None:
+        """Ends the idle processes. Rendering would start another."""
+        if self._for_tools:
+            self._for_tools.close()
+        self._sandbox.close()
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        if self._template is None:
+        if self._for_tools and variables.get("tools"):
+            return self._for_tools.render(messages, variables)
+        if self._fault:
             raise BadRequestError("messages", self._fault)
         if not self._knows_developer:
             messages = [{**turn, "role": "system"} if turn["role"] == "developer" else turn for turn in messages]
         try:
-            return self._template.render({"tools": None, **variables, **self._special_tokens, "messages": messages})
-        except Exception as error:  # A template is a program, and can fail in any way on what it is given.
-            raise BadRequestError("messages", f"the chat template refused them: {error}") from None
+            text, fault = self._sandbox.ask({"tools": None, **variables, **self._special_tokens, "messages": messages})
+        except (TypeError, ValueError) as error:
+            raise BadRequestError("messages", f"a chat template takes only what JSON can hold: {error}") from None
+        except StoppedError as error:
+            if error.timed_out:
+                problem = "the chat template ran over its time limit on them, and was stopped"
+                raise BadRequestError("messages", problem) from None
+            raise ApiError(500, f"the chat template's process ended with status {error.status}") from None
+        if fault is not None:
+            raise TemplateRefusalError("messages", f"the chat template refused them: {fault}")
+        return str(text)
+
+
+def _find_fault(source: str | None) -> str | None:
+    if not source:
+        return "this model has no chat template: start the server with --chat-template, or use /v1/completions"
+    try:
+        check_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        fault = f"the chat template has an error on line {error.lineno}: {error.message}"
+    except (RecursionError, ValueError):
+        fault = "the chat template is nested too deeply, or has too long a number"
+    else:
+        return None
+    log.warning("Chat requests will be refused: %s", fault)
+    return fault

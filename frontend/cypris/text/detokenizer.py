@@ -20,6 +20,10 @@ class Detokenizer:
             self.push(token)
         self.length = 0
 
+    def keep(self, tokens: frozenset[int]) -> None:
+        """From now on these are spelled out, even if they are special."""
+        self._skipped -= tokens
+
     def push(self, token: int) -> str:
         if token in self._skipped:
             return ""

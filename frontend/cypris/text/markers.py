@@ -3,26 +3,45 @@
 Before a chat template runs, each quoted marker is swapped for an alias that nobody can guess. In the
 rendered text the two then trade places, and a second tokenizer reads aliases as the control tokens
 and markers as plain text. The text is still encoded in one piece, so spacing rules apply as usual.
+
+Markers are the special tokens, and the tags: added tokens that the template writes, such as Qwen's <tool_call>.
 """
 
 import functools
 import re
 import secrets
+from collections.abc import Iterable
 
 import tokenizers
 
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+
 
 class Markers:
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
         self._nonce = secrets.token_hex(16)
-        self._special = {token: entry for token, entry in tokenizer.get_added_tokens_decoder().items() if entry.special}
-        self._swaps = {entry.content: self._alias(token) for token, entry in self._special.items()}
-        self._marker = "|".join(map(re.escape, sorted(self._swaps, key=len, reverse=True))) or "(?!)"
-        self._swaps |= {alias: marker for marker, alias in self._swaps.items()}
+        added, tags = tokenizer.get_added_tokens_decoder(), set(TAG.findall(template))
+        self._entries = {token: entry for token, entry in added.items() if entry.special or entry.content in tags}
+        self._swaps = {entry.content: self._alias(token) for token, entry in self._entries.items()}
+        self._marker = _any_of(self._swaps)
+        self._special = _any_of(entry.content for entry in added.values() if entry.special)
+        self._fence = self._alias(max(added, default=0) + 1)  # It stands for no text.
+        self._swaps |= {alias: marker for marker, alias in self._swaps.items()} | {self._fence: ""}
 
     def disguise(self, quoted: str) -> str:
         return self._swap(self._marker, quoted)
+
+    def disguise_name(self, quoted: str) -> str:
+        """Templates put names in angle brackets, as in <parameter=NAME>, which would make a marker of most of one."""
+        name = self.disguise(quoted)
+        if name.isidentifier() or not re.search(self._marker, f"<{name}></{name}>"):
+            return name
+        return self._fence + name + self._fence
+
+    def disguise_special(self, quoted: str) -> str:
+        """Leaves the tags, for text that may hold them on purpose."""
+        return self._swap(self._special, quoted)
 
     def has_disguises(self, rendered: str) -> bool:
         return self._nonce in rendered
@@ -41,12 +60,17 @@ class Markers:
     @functools.cached_property
     def _alias_reader(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
         reader = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        reader.add_special_tokens([entry.content for entry in self._entries.values() if not entry.special])
         reader.encode_special_tokens = True
         reader.add_tokens(
             [
                 tokenizers.AddedToken(self._alias(token), lstrip=e.lstrip, rstrip=e.rstrip, normalized=e.normalized)
-                for token, e in self._special.items()
+                for token, e in self._entries.items()
             ]
         )
         ids = {entry.content: token for token, entry in reader.get_added_tokens_decoder().items()}
-        return reader, {ids[self._alias(token)]: token for token in self._special}
+        return reader, {ids[self._alias(token)]: token for token in self._entries}
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

@@ -1,5 +1,6 @@
 """The one prompt builder: text, token ids or messages become token ids that the model accepts."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -14,23 +15,44 @@ from cypris_proto.description import TextInterface
 MOST_CHARACTERS = 2**22
 DEEPEST_NESTING = 64
 
+Messages = list[dict[str, Any]]
+Adapter = Callable[[Messages, dict[str, Any]], tuple[Messages, dict[str, Any]]]
+
 
 class PromptBuilder:
     def __init__(self, text: TextInterface) -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_buffer(text.tokenizer.definition)
-        self._markers = Markers(self._tokenizer)
+        files = text.tokenizer
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(files.definition)
+        self._markers = Markers(self._tokenizer, f"{files.chat_template} {files.tool_template}")
         self.vocab_size = text.vocab_size
-        self.bos_id = text.tokenizer.bos_id
+        self.bos_id = files.bos_id
         self.vocabulary = Vocabulary(self._tokenizer)
-        self.template = ChatTemplate(text.tokenizer.chat_template, text.tokenizer.special_tokens)
+        self.template = ChatTemplate(files.chat_template, files.special_tokens, files.tool_template)
 
     def from_text(self, text: str, *, add_bos: bool) -> list[int]:
         _check_size("prompt", text)
         return self._finish("prompt", self._encode(text), add_bos)
 
-    def from_messages(self, messages: list[dict[str, Any]], variables: dict[str, Any], *, add_bos: bool) -> list[int]:
-        disguise = self._markers.disguise
-        text = self.template.render(_map_strings(disguise, messages), _map_strings(disguise, variables))
+    def from_messages(
+        self,
+        messages: Messages,
+        variables: dict[str, Any],
+        *,
+        add_bos: bool,
+        open_ended: bool = False,
+        adapt: Adapter | None = None,
+    ) -> list[int]:
+        """An `open_ended` prompt stops with the last message's content, so that the model continues it.
+
+        `adapt` runs once quoted markers are disguised, so those that it writes are real.
+        """
+        # Templates look for thinking in the assistant's text, and a system prompt may teach a way to call by hand.
+        tagged = ("assistant",) if variables.get("tools") else ("assistant", "system", "developer")
+        messages = [self._disguised(message, keeps_tags=message["role"] in tagged) for message in messages]
+        variables = _disguise_all(self._markers, variables)
+        if adapt:
+            messages, variables = adapt(messages, variables)
+        text = (self._render_open if open_ended else self.template.render)(messages, variables)
         _check_size("messages", text)
         tokens = self._markers.encode(text) if self._markers.has_disguises(text) else self._encode(text)
         return self._finish("messages", tokens, add_bos)
@@ -40,6 +62,22 @@ class PromptBuilder:
             stray = next(token for token in tokens if not 0 <= token < self.vocab_size)
             raise BadRequestError(field, f"token {stray} is outside the vocabulary, 0 to {self.vocab_size - 1}")
         return tokens
+
+    def _disguised(self, message: dict[str, Any], *, keeps_tags: bool) -> dict[str, Any]:
+        if keeps_tags:
+            content = self._markers.disguise_special(message["content"])
+            return self._disguised(message | {"content": ""}, keeps_tags=False) | {"content": content}
+        return _disguise_all(self._markers, message, 1)  # type: ignore[no-any-return]
+
+    def _render_open(self, messages: Messages, variables: dict[str, Any]) -> str:
+        """The space after the mark shows whether the template trims content."""
+        *earlier, last = messages
+        mark = secrets.token_hex(16)
+        rendered = self.template.render([*earlier, last | {"content": f"{last['content']}{mark} "}], variables)
+        text, found, rest = rendered.partition(mark)
+        if not found:
+            raise BadRequestError("continue_final_message", "the chat template leaves the final message out")
+        return text if rest.startswith(" ") else text.rstrip()
 
     def _encode(self, text: str) -> list[int]:
         # Of the library's encoders, the batched ones release the GIL.
@@ -57,11 +95,15 @@ def _check_size(field: str, text: str) -> None:
         raise BadRequestError(field, f"{len(text)} characters are more than the limit of {MOST_CHARACTERS}")
 
 
-def _map_strings(change: Callable[[str], str], value: Any, depth: int = 0) -> Any:
+def _disguise_all(markers: Markers, value: Any, depth: int = 0, key: str = "") -> Any:
     if depth > DEEPEST_NESTING:
         raise BadRequestError("messages", f"values are nested more than {DEEPEST_NESTING} deep")
     if isinstance(value, list):
-        return [_map_strings(change, item, depth + 1) for item in value]
+        return [_disguise_all(markers, item, depth + 1) for item in value]
     if isinstance(value, dict):
-        return {change(key): _map_strings(change, item, depth + 1) for key, item in value.items()}
-    return change(value) if isinstance(value, str) else value
+        return {
+            markers.disguise_name(name): _disguise_all(markers, one, depth + 1, name) for name, one in value.items()
+        }
+    if isinstance(value, str):
+        return markers.disguise_name(value) if key == "name" else markers.disguise(value)
+    return value

@@ -1,20 +1,15 @@
 """What each token spells, in bytes."""
 
-import re
+import functools
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
 
 import tokenizers
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_ANCHOR = "a"
+from cypris_proto.spelling import ANCHOR, decode_pieces, spell
 
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the others as U+0100 and up, in order."""
-    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 0x20]
-    return {chr(0x100 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
-
-
-_BYTE_OF = _byte_level_alphabet()
+_GAP = b"\xff"  # No UTF-8 text has it.
 
 
 class Vocabulary(dict[int, bytes]):
@@ -24,24 +19,35 @@ class Vocabulary(dict[int, bytes]):
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         super().__init__({token: entry.content.encode() for token, entry in added.items()})
+        self.added = {entry.content: token for token, entry in added.items()}
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         # SentencePiece puts a space before the first word, and takes it off again when decoding.
-        self.strips_first_space = self._decode(["▁" + _ANCHOR]) == _ANCHOR
+        self.strips_first_space = decode_pieces(tokenizer, ["▁" + ANCHOR]) == ANCHOR
 
     def __missing__(self, token: int) -> bytes:
-        piece = self._tokenizer.id_to_token(token)
-        self[token] = spelling = b"" if piece is None else self._spell(piece)  # Models pad their vocabulary.
+        self[token] = spelling = spell(self._tokenizer, token)
         return spelling
 
-    def _spell(self, piece: str) -> bytes:
-        text = self._decode([_ANCHOR, piece]).removeprefix(_ANCHOR)
-        if "\ufffd" in text and "\ufffd" not in piece:  # The token is part of a character.
-            if match := _BYTE_TOKEN.fullmatch(piece):
-                return bytes.fromhex(match[1])
-            if all(character in _BYTE_OF for character in piece):
-                return bytes(_BYTE_OF[character] for character in piece)
-        return text.encode()
+    def spelled(self, text: bytes) -> Iterator[int]:
+        return self._find(_GAP + text + _GAP)
 
-    def _decode(self, pieces: list[str]) -> str:
-        decoder = self._tokenizer.decoder
-        return str(decoder.decode(pieces)) if decoder else " ".join(pieces)
+    def starting(self, text: bytes) -> Iterator[int]:
+        return (token for token in self._find(_GAP + text) if token not in self.special)
+
+    def containing(self, text: bytes) -> Iterator[int]:
+        """A special token counts only if it is the whole text: "end" is no reason to ban <|im_end|>."""
+        return (token for token in self._find(text) if token not in self.special or self[token] == text)
+
+    def _find(self, pattern: bytes) -> Iterator[int]:
+        joined, starts = self._joined
+        at = 0
+        while (at := joined.find(pattern, at)) >= 0:
+            yield (token := bisect_right(starts, at) - 1)
+            at = starts[token + 1]
+
+    @functools.cached_property
+    def _joined(self) -> tuple[bytes, list[int]]:
+        """All spellings, each after a gap, and where those gaps are."""
+        count = max(self._tokenizer.get_vocab().values()) + 1
+        entries = [_GAP + self[token].replace(_GAP, b"\xfe") for token in range(count)]
+        return b"".join(entries) + _GAP, [0, *accumulate(map(len, entries))]
