@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import deque
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 import msgspec
@@ -19,7 +20,7 @@ from cypris_proto.zmq_link import connect_dealer
 
 RETRY_SECONDS = 1.0
 LAST_WORDS_SECONDS = 0.05
-METRICS_SECONDS = 10.0
+REPLY_SECONDS = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ class EngineClient:
         self._outage = "the engine has not answered yet"
         self._ids = itertools.count()
         self._receivers: dict[int, Receiver] = {}
-        self._metrics_replies: deque[asyncio.Future[bytes]] = deque()
+        self._replies: deque[asyncio.Future[bytes]] = deque()
+        self._interrupts: dict[int, Callable[[], None]] = {}
 
     def require_model(self) -> ServedModel:
         """Raises while the engine is away."""
@@ -62,26 +64,53 @@ class EngineClient:
         if running := [request_id for request_id in ids if self._receivers.pop(request_id, None)]:
             self._send(messages.Abort(running, reason))
 
+    def report(self, ended: messages.Ended) -> None:
+        self._send(ended)
+
+    def post_note(self, note: messages.KeyNote, interrupt: Callable[[], None]) -> None:
+        """Until a note says that the generation has finished, an abort of its key calls `interrupt`."""
+        self._interrupts[note.id] = interrupt
+        if note.finished:
+            del self._interrupts[note.id]
+        self._send(note)
+
+    def abort_key(self, key: bytes) -> None:
+        self.require_model()
+        self._send(messages.KeyAbort(key))
+
+    async def read_note(self, key: bytes) -> bytes:
+        return await self.ask(messages.KeyQuery(key))
+
     async def metrics(self) -> bytes:
+        return await self.ask(messages.MetricsQuery())
+
+    async def ask(self, query: messages.Query) -> bytes:
         self.require_model()
         reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self._metrics_replies.append(reply)
-        self._send(messages.MetricsQuery())
+        self._replies.append(reply)
+        self._send(query)
         try:
-            return await asyncio.wait_for(reply, METRICS_SECONDS)
+            return await asyncio.wait_for(reply, REPLY_SECONDS)
         except TimeoutError:
-            raise EngineDownError(f"the engine did not answer in {METRICS_SECONDS:.0f} s") from None
+            raise EngineDownError(f"the engine did not answer in {REPLY_SECONDS:.0f} s") from None
 
     def drop(self, reason: str) -> None:
         """Fail all that is open, and refuse more until the next connection."""
         receivers = set(self._receivers.values())
         self.abort(list(self._receivers), "abort")
+        if self._link:
+            self._link[1].prompts.template.close()
+            self._link[1].grammars.close()
         self._link, self._outage = None, reason
         for receiver in receivers:
             receiver.fail(EngineDownError(reason))
-        while self._metrics_replies:
-            if not (reply := self._metrics_replies.popleft()).done():
+        while self._replies:
+            if not (reply := self._replies.popleft()).done():
                 reply.set_exception(EngineDownError(reason))
+
+    def close(self) -> None:
+        """After `run` has ended."""
+        self._context.destroy(linger=0)
 
     async def run(self) -> None:
         while True:
@@ -109,13 +138,17 @@ class EngineClient:
                     for output in outputs:
                         if receiver := (self._receivers.pop if output.finish else self._receivers.get)(output.id, None):
                             receiver.receive(output)
-                case messages.MetricsReply(exposition):
-                    if self._metrics_replies and not (reply := self._metrics_replies.popleft()).done():
-                        reply.set_result(exposition)
+                case messages.Reply(content):
+                    if self._replies and not (reply := self._replies.popleft()).done():
+                        reply.set_result(content)
+                case messages.Interrupt(note_id):
+                    if interrupt := self._interrupts.get(note_id):
+                        interrupt()
                 case messages.Welcome() as welcome:
                     self._link = dealer, await asyncio.to_thread(ServedModel, welcome)
                     self._outage = ""
                     if self.welcomed.is_set():
+                        self._link[1].prompts.template.prepare()
                         log.info("The engine is back.")
                     self.welcomed.set()
                 case messages.Goodbye(reason):

@@ -1,8 +1,14 @@
 """All that a frontend knows of the model. It comes from the engine, on every connection."""
 
 import random
+from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from cypris.calls.style import ChatStyle
 from cypris.errors import ApiError
+from cypris.grammar import Checker
+from cypris.text.lexicon import Lexicon
 from cypris.text.prompts import PromptBuilder
 from cypris_proto.engine_messages import Welcome
 
@@ -13,14 +19,22 @@ class ServedModel:
         self.source = welcome.model_source
         self.max_model_len = welcome.max_model_len
         self.max_logprobs = welcome.max_logprobs
-        self.end_tokens = welcome.text.end_tokens
         self.sampling_defaults = welcome.text.sampling_defaults
+        self.tokenizer_files = welcome.text.tokenizer
         self.prompts = PromptBuilder(welcome.text)
+        self.lexicon = Lexicon(self.prompts)
+        self.chat = ChatStyle(self.prompts, self.tokenizer_files)
+        self.end_tokens = sorted({*welcome.text.end_tokens, *self.chat.end_tokens})
+        self.grammars = Checker(replace(welcome.text, end_tokens=self.end_tokens))
         self.seeds = random.Random(welcome.seed)
 
     def resolve_name(self, asked: str | None) -> str:
-        """The name to answer under. A request may leave it out."""
-        if asked and asked not in self.names:
-            message = f"model: {asked[:200]!r} is not served here; use {' or '.join(map(repr, self.names))}"
-            raise ApiError(404, message, field="model", code="model_not_found")
-        return asked or self.names[0]
+        return resolve_name(self.names, asked)
+
+
+def resolve_name(names: Sequence[str], asked: str | None) -> str:
+    """The name to answer under. A request may leave it out."""
+    if asked and asked not in names:
+        message = f"model: {asked[:200]!r} is not served here; use {' or '.join(map(repr, names))}"
+        raise ApiError(404, message, field="model", code="model_not_found")
+    return asked or names[0]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 import socket
 from collections.abc import Callable
 from types import FrameType
@@ -13,6 +14,7 @@ import uvloop
 from cypris.engine_client import EngineClient
 from cypris.http import replies
 from cypris.http.app import build_app
+from cypris.http.root_path import EitherPrefix
 from cypris.served_model import ServedModel
 from cypris_proto.config import HttpConfig
 from cypris_proto.errors import StartupError
@@ -53,28 +55,32 @@ class _Server(uvicorn.Server):
 async def _serve(launch: FrontendLaunch, parent: Parent) -> None:
     http, listener = launch.http, socket.socket(fileno=launch.listener_fd)
     engine = EngineClient(launch.endpoint)
+    app, root_path = build_app(engine, http), f"/{http.root_path.strip('/')}".rstrip("/")
     config = uvicorn.Config(
-        build_app(engine, http),
+        EitherPrefix(app) if root_path else app,
         http="httptools",
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
-        root_path=http.root_path.rstrip("/"),
-        ssl_keyfile=http.ssl_keyfile,
-        ssl_certfile=http.ssl_certfile,
+        root_path=root_path,
+        ssl_keyfile=http.ssl_keyfile and os.path.expanduser(http.ssl_keyfile),
+        ssl_certfile=http.ssl_certfile and os.path.expanduser(http.ssl_certfile),
+        ssl_ca_certs=http.ssl_ca_certs and os.path.expanduser(http.ssl_ca_certs),
+        ssl_cert_reqs=http.ssl_cert_reqs,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=CLOSING_SECONDS,
     )
     try:
         config.load()
     except OSError as error:
-        raise StartupError(f"cannot load --ssl-certfile and --ssl-keyfile: {error}") from None
+        raise StartupError(f"cannot load --ssl-certfile, --ssl-keyfile or --ssl-ca-certs: {error}") from None
 
     async def listen() -> None:
         # Not before: a connection would otherwise go to a frontend that cannot serve it yet.
         await engine.welcomed.wait()
         line = _ready_line(engine.require_model(), http, listener.getsockname()[1])
+        engine.require_model().prompts.template.prepare()
         gc.freeze()
         await _Server(config, engine, lambda: parent.report_ready(line)).serve([listener])
 

@@ -1,31 +1,35 @@
-"""API keys. Every route needs one unless it is listed here as public."""
+"""API keys. Every route needs one unless it is listed as public."""
 
+import hashlib
 import hmac
 import os
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cypris.errors import ApiError
-from cypris.http.replies import error_response
+from cypris.http.replies import error_response, route_path
 
-PUBLIC_PATHS = ("/health", "/version", "/metrics")
+
+def private_name(scope: Scope, name: str) -> bytes:
+    """What the core files something under. Each API key has names of its own."""
+    return hashlib.sha256(scope.get("cypris.key", b"") + b"\0" + name.encode()).digest()
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, keys: tuple[str, ...]) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, keys: tuple[str, ...], public_paths: set[str]) -> None:
+        self._app, self._public_paths = app, public_paths
         self._keys = [os.fsencode(key) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        public = scope["method"] == "OPTIONS" or scope["path"].removeprefix(scope["root_path"]) in PUBLIC_PATHS
-        if public or self._has_key(scope):
+        scope["cypris.key"] = key = self._find_key(scope)
+        if key or scope["method"] == "OPTIONS" or route_path(scope) in self._public_paths:
             await self._app(scope, receive, send)
             return
         message = "Unauthorized: send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-        await error_response(ApiError(401, message, code="invalid_api_key"))(scope, receive, send)
+        await error_response(ApiError(401, message, code="invalid_api_key"), scope)(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _find_key(self, scope: Scope) -> bytes:
         headers = dict(scope["headers"])
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         offers = [headers.get(b"x-api-key", b""), bearer.strip() if scheme.lower() == b"bearer" else b""]
-        return any(hmac.compare_digest(offer, key) for offer in offers for key in self._keys)
+        return next((key for offer in offers for key in self._keys if hmac.compare_digest(offer, key)), b"")

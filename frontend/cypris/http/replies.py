@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from cypris.http.offload import offload
 Json = dict[str, Any]
 
 ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error", 503: "server_error"}
+ANTHROPIC_ERROR_TYPES = ERROR_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 log = logging.getLogger(__name__)
 _encode = msgspec.json.Encoder().encode
@@ -27,14 +28,26 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(_encode(content), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
+def error_response(error: ApiError, scope: Scope) -> Response:
     headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(error.status)
-    return json_response(_error_object(error), error.status, headers)
+    return json_response(error_object(error, scope), error.status, headers)
 
 
-def _error_object(error: ApiError) -> Json:
+def route_path(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope["root_path"])
+
+
+def error_object(error: ApiError, scope: Scope | None = None) -> Json:
+    """In the shape of the API that the path belongs to."""
+    path = route_path(scope) if scope else ""
+    if path.startswith("/v1/messages"):
+        kind = ANTHROPIC_ERROR_TYPES.get(error.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(error)}}
     kind = ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
+    reply = {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
+    if path.startswith("/api/"):  # Kobold's clients read the one or the other.
+        reply["detail"] = {"msg": str(error), "type": kind}
+    return reply
 
 
 class Wording(Protocol):
@@ -55,6 +68,11 @@ class Wording(Protocol):
 class GenerationResponse(Response):
     """Runs the generation while the client stays. Leaving frees its pages, whether it streams or not."""
 
+    EVENT = ERROR_EVENT = b"data: %b\n\n"
+    END = b"data: [DONE]\n\n"
+    PING = b": ping\n\n"
+    PING_SECONDS = 10.0
+
     def __init__(self, generation: Generation, wording: Wording, headers: dict[str, str], *, stream: bool) -> None:
         self._generation, self._wording, self._stream = generation, wording, stream
         self._extra_headers = {**headers, "x-request-id": wording.id}
@@ -66,14 +84,15 @@ class GenerationResponse(Response):
         try:
             generation.start()
             if self._stream:
-                await self._send_events(send)
+                await self._send_events(scope, send)
             else:
-                deltas = [delta async for batch in generation for delta in batch]
-                if not generation.cancelled:
+                deltas = [delta async for batch in self._batches() for delta in batch]
+                if not watcher.done():
                     response = await offload(self._wording.size(deltas), partial(self._whole, deltas))
+                    await self._before_the_end()
                     await response(scope, receive, send)
         except ApiError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
         finally:
             watcher.cancel()
             generation.cancel()
@@ -87,6 +106,12 @@ class GenerationResponse(Response):
                 time.monotonic() - started,
             )
 
+    def _batches(self) -> AsyncIterator[list[Delta]]:
+        return aiter(self._generation)
+
+    async def _before_the_end(self) -> None:
+        """Runs when the reply is worded, and its last bytes are not yet sent."""
+
     def _whole(self, deltas: list[Delta]) -> Response:
         return json_response(self._wording.whole(deltas), 200, self._extra_headers)
 
@@ -95,19 +120,53 @@ class GenerationResponse(Response):
             pass
         self._generation.cancel()
 
-    async def _send_events(self, send: Send) -> None:
+    async def _send_events(self, scope: Scope, send: Send) -> None:
         self.media_type = "text/event-stream"
         self.init_headers({**self._extra_headers, "cache-control": "no-cache", "x-accel-buffering": "no"})
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        pinger = asyncio.create_task(self._keep_pinging(send)) if self._is_pinged() else None
         try:
-            async for deltas in self._generation:
-                if events := await offload(self._wording.size(deltas), partial(_events, self._wording.chunks(deltas))):
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-            closing = self._wording.closing_chunks()
+            await self._send_deltas(send)
+            closing = self._events(self._wording.closing_chunks())
+            await self._before_the_end()
         except ApiError as error:
-            closing = [_error_object(error)]
-        await send({"type": "http.response.body", "body": _events(closing) + b"data: [DONE]\n\n"})
+            closing = self._failure(error, scope)
+        finally:
+            if pinger:
+                pinger.cancel()
+        await send({"type": "http.response.body", "body": closing + self.END})
+
+    async def _send_deltas(self, send: Send) -> None:
+        async for deltas in self._batches():
+            chunks = self._wording.chunks(deltas)
+            if events := await offload(self._wording.size(deltas), partial(self._events, chunks)):
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+
+    def _is_pinged(self) -> bool:
+        """Pings keep agents and proxies from giving up on a wait. Many simpler clients take every line for JSON."""
+        layout = self._generation.request.layout
+        return bool(layout and layout.tools.allowed)
+
+    async def _keep_pinging(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(self.PING_SECONDS)
+            await send({"type": "http.response.body", "body": self.PING, "more_body": True})
+
+    def _events(self, chunks: Iterable[Json]) -> bytes:
+        return b"".join([self.EVENT % _encode(chunk) for chunk in chunks])
+
+    def _failure(self, error: ApiError, scope: Scope) -> bytes:
+        return self.ERROR_EVENT % _encode(error_object(error, scope))
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
+class NamedEventsResponse(GenerationResponse):
+    """Each event is named after its chunk's `type`."""
+
+    ERROR_EVENT = b"event: error\ndata: %b\n\n"
+    END = b""
+
+    def _is_pinged(self) -> bool:
+        return True
+
+    def _events(self, chunks: Iterable[Json]) -> bytes:
+        return b"".join([b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), _encode(chunk)) for chunk in chunks])

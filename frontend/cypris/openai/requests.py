@@ -1,21 +1,21 @@
 """From a request body to the internal request."""
 
-import contextlib
-import re
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import msgspec
-
+from cypris.calls.grammar import reply_grammar
+from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest, check_choice_count
+from cypris.generation.constraints import answer_constraint
+from cypris.generation.lowering import lower
+from cypris.openai.messages import plain_message
 from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody
+from cypris.openai.tools import read_tool_use
 from cypris.served_model import ServedModel
-from cypris_proto.sampling import Sampling
 
 CHAT_TEMPERATURE = 0.7
-LOWEST_TEMPERATURE = 0.01
-LOWEST_TOP_P = 1e-9  # Keeps the likeliest token, as 0 should, and is not 0 in float32.
-LARGEST_BIAS = 100.0
 
 
 def split_prompts(body: CompletionBody) -> list[str | list[int]]:
@@ -30,7 +30,8 @@ def split_prompts(body: CompletionBody) -> list[str | list[int]]:
     return prompts
 
 
-def completion_request(body: CompletionBody, model: ServedModel) -> GenerationRequest:
+def completion_request(body: CompletionBody, model: ServedModel, layout: Layout | None = None) -> GenerationRequest:
+    """With a `layout`, the prompt is a chat that has been rendered."""
     prompts = [
         model.prompts.from_text(prompt, add_bos=body.adds_bos(True))
         if isinstance(prompt, str)
@@ -38,109 +39,84 @@ def completion_request(body: CompletionBody, model: ServedModel) -> GenerationRe
         for prompt in split_prompts(body)
     ]
     top = None if body.logprobs is False else _check_top("logprobs", int(body.logprobs), model)
-    sampling = _sampling(body, model, 1.0, top, top if body.echo else None)
-    return _request(body, model, prompts, "prompt", sampling, body.max_tokens)
+    tops = [count for count in (top if body.echo else None, _prompt_top(body, model)) if count is not None]
+    _check_streaming(body)
+    return _lower(
+        body,
+        model,
+        prompts,
+        "prompt",
+        layout,
+        max_tokens=body.max_tokens,
+        logprobs=top,
+        prompt_logprobs=max(tops, default=None),
+    )
 
 
 def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
     if body.top_logprobs and not body.logprobs:
         raise BadRequestError("top_logprobs", "it needs logprobs to be true")
-    top = _check_top("top_logprobs", body.top_logprobs, model) if body.logprobs else None
-    sampling = _sampling(body, model, CHAT_TEMPERATURE, top, None)
-    max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    return _request(body, model, [chat_prompt(body, body.messages, model)], "messages", sampling, max_tokens)
+    if isinstance(body.logprobs, bool) or body.top_logprobs:
+        top = _check_top("top_logprobs", body.top_logprobs, model)
+    else:  # A number, as completions take it.
+        top = _check_top("logprobs", body.logprobs, model)
+    _check_streaming(body)
+    prompt = chat_prompt(body, body.messages, model)
+    return _lower(
+        body,
+        model,
+        [prompt],
+        "messages",
+        chat_layout(body, prompt, model),
+        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        temperature=CHAT_TEMPERATURE,
+        logprobs=top if body.logprobs else None,
+        prompt_logprobs=_prompt_top(body, model),
+    )
 
 
 def chat_prompt(body: ChatBody | TokenizeBody, messages: list[dict[str, Any]], model: ServedModel) -> list[int]:
+    if body.continue_final_message and body.add_generation_prompt:
+        raise BadRequestError("continue_final_message", "it needs add_generation_prompt to be false, or left out")
     turns = [plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    variables = {"documents": body.documents, "add_generation_prompt": body.add_generation_prompt}
-    return model.prompts.from_messages(turns, variables | body.chat_template_kwargs, add_bos=body.adds_bos(False))
+    variables = {"documents": body.documents, "add_generation_prompt": opens_a_turn(body)}
+    variables |= model.chat.switches(body.enable_thinking, body.reasoning_effort) | body.chat_template_kwargs
+    return model.chat.prompt(
+        turns, read_tool_use(body), variables, add_bos=body.adds_bos(False), open_ended=body.continue_final_message
+    )
 
 
-def plain_message(message: dict[str, Any], where: str) -> dict[str, Any]:
-    """The message as templates expect it: content is a string, and a tool call's arguments are an object."""
-    role, content = message.get("role"), message.get("content")
-    if not isinstance(role, str) or not re.fullmatch(r"[\w .-]{1,64}", role):
-        raise BadRequestError(f"{where}.role", "it must be a name such as system, user or assistant")
-    if isinstance(content, list):
-        content = "\n".join(_part_text(part, f"{where}.content[{index}]") for index, part in enumerate(content))
-    if not isinstance(content, str | None):
-        raise BadRequestError(f"{where}.content", "it must be a string or a list of text parts")
-    plain = {name: value for name, value in message.items() if value not in (None, [])}
-    plain["content"] = content or ""
-    for call in plain["tool_calls"] if isinstance(plain.get("tool_calls"), list) else []:
-        with contextlib.suppress(TypeError, KeyError, ValueError, RecursionError):  # Broken history still renders.
-            call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"], type=dict)
-    return plain
+def chat_layout(body: ChatBody, prompt: list[int], model: ServedModel) -> Layout | None:
+    continued = plain_message(body.messages[-1], "messages")["content"] if body.continue_final_message else ""
+    return model.chat.layout(prompt, read_tool_use(body), continued)
 
 
-def _part_text(part: Any, where: str) -> str:
-    match part:
-        case str(text) | {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return text
-    raise BadRequestError(where, 'this model takes only text parts: {"type": "text", "text": "..."}')
+def opens_a_turn(body: ChatBody | TokenizeBody) -> bool:
+    return body.add_generation_prompt is not False and not body.continue_final_message
 
 
-def _request(
+def _lower(
     body: GenerationBody,
     model: ServedModel,
     prompts: list[list[int]],
-    prompt_field: str,
-    sampling: Sampling,
-    max_tokens: int | None,
+    field: str,
+    layout: Layout | None,
+    **options: Any,
 ) -> GenerationRequest:
-    if body.best_of not in (None, body.n):
-        raise BadRequestError("best_of", "this release supports it only when it equals n")
-    stop = [body.stop] if isinstance(body.stop, str) else body.stop
-    if "" in stop:
-        raise BadRequestError("stop", "a stop string must not be empty")
-    if kept := body.truncate_prompt_tokens:
-        prompts = [prompt[-kept:] for prompt in prompts]
-    return GenerationRequest(
-        prompts=prompts,
-        prompt_field=prompt_field,
-        sampling=sampling,
-        n=body.n,
-        seed=None if body.seed == -1 else body.seed,
-        max_tokens=max_tokens,
-        stop=stop,
-        stop_tokens=model.prompts.check_ids("stop_token_ids", body.stop_token_ids),
-        ignore_eos=body.ignore_eos,
-        include_stop=body.include_stop_str_in_output,
-        skip_special_tokens=body.skip_special_tokens,
-        cache_salt=body.cache_salt,
-    )
+    if layout is None:
+        return lower(body, model, prompts, field, **options)
+    layout = replace(layout, constrained=answer_constraint(body) is not None)
+    wrap = partial(reply_grammar, layout, model.chat.controls, model.grammars)
+    return replace(lower(body, model, prompts, field, wrap=wrap, **options), layout=layout)
 
 
-def _sampling(
-    body: GenerationBody, model: ServedModel, temperature: float, logprobs: int | None, prompt_logprobs: int | None
-) -> Sampling:
-    def setting(name: str, fallback: float) -> float:
-        asked: float | None = getattr(body, name)
-        return model.sampling_defaults.get(name, fallback) if asked is None else asked
-
-    temperature, top_k = setting("temperature", temperature), int(setting("top_k", 0))
-    return Sampling(
-        temperature=temperature and max(temperature, LOWEST_TEMPERATURE),
-        top_k=top_k if 0 < top_k < model.prompts.vocab_size else 0,
-        top_p=max(setting("top_p", 1.0), LOWEST_TOP_P),
-        min_p=setting("min_p", 0.0),
-        repetition_penalty=setting("repetition_penalty", 1.0),
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        logit_bias=_logit_bias(body.logit_bias, model),
-        logprobs=logprobs,
-        prompt_logprobs=prompt_logprobs,
-    )
+def _check_streaming(body: GenerationBody) -> None:
+    if body.stream and (body.best_of or 0) > body.n and not body.use_beam_search:
+        raise BadRequestError("best_of", "a stream needs it to equal n: the best are known only at the end")
 
 
-def _logit_bias(asked: dict[str, float], model: ServedModel) -> dict[int, float]:
-    try:
-        biases = {int(token): max(-LARGEST_BIAS, min(bias, LARGEST_BIAS)) for token, bias in asked.items()}
-    except ValueError:
-        raise BadRequestError("logit_bias", "its keys must be token ids") from None
-    model.prompts.check_ids("logit_bias", list(biases))
-    return biases
+def _prompt_top(body: GenerationBody, model: ServedModel) -> int | None:
+    return None if body.prompt_logprobs is None else _check_top("prompt_logprobs", body.prompt_logprobs, model)
 
 
 def _check_top(field: str, top: int, model: ServedModel) -> int:

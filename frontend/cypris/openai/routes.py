@@ -2,48 +2,37 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
-from cypris.generation import Generation
-from cypris.http.body import decode_fields, ignored_fields_header, parse, read_body
-from cypris.http.offload import INLINE_BYTES, offload
+from cypris.http.body import ignored_fields_header
+from cypris.http.intake import answer_body
 from cypris.http.replies import GenerationResponse, Json, json_response
-from cypris.openai.requests import chat_prompt, chat_request, completion_request
-from cypris.openai.schema import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody
-from cypris.openai.unsupported import OFF_VALUES, refuse_unsupported
-from cypris.openai.wording import ChatWording, CompletionWording
+from cypris.openai.intake import Body, prepare, read_fields
+from cypris.openai.requests import chat_prompt
+from cypris.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from cypris.served_model import ServedModel
 from cypris.text.detokenizer import detokenize
 from cypris_proto.config import HttpConfig
 
-Body = TypeVar("Body", bound=ModelBody)
 Headers = dict[str, str]
-
-RUNS_TEMPLATE = INLINE_BYTES + 1  # A template is a program, whose time the body's size does not bound.
 
 
 def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
     router, started = APIRouter(), int(time.time())
 
-    def route(
-        path: str, kind: type[Body], answer: Callable[[Body, ServedModel, Headers], Response], least_size: int = 0
-    ) -> None:
+    def route(path: str, kind: type[Body], answer: Callable[[Body, ServedModel, Headers], Response]) -> None:
         """`answer` may run on a thread. Plain routes skip FastAPI's own parsing, which a first token would wait for."""
 
-        def read_and_answer(raw: bytes) -> Response:
-            refuse_unsupported(fields := decode_fields(raw))
-            body, model = parse(fields, kind), engine.require_model()
+        def respond(body: Body, ignored: list[str]) -> Response:
+            model = engine.require_model()
             model.resolve_name(body.model)
-            unknown = (name for name in fields if name not in kind.__struct_fields__ and name not in OFF_VALUES)
-            return answer(body, model, ignored_fields_header(unknown))
+            return answer(body, model, ignored_fields_header(ignored))
 
         async def endpoint(request: Request) -> Response:
-            raw = await read_body(request)
-            return await offload(max(len(raw), least_size), lambda: read_and_answer(raw))
+            return await answer_body(request, lambda raw: read_fields(raw, kind), respond)
 
         router.add_route(path, endpoint, ["POST"])
 
@@ -58,14 +47,8 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
             "max_model_len": model.max_model_len,
         }
 
-    def complete(body: CompletionBody, model: ServedModel, headers: Headers) -> Response:
-        generation = Generation(engine, model, completion_request(body, model))
-        return GenerationResponse(generation, CompletionWording(body, model, generation), headers, stream=body.stream)
-
-    def chat(body: ChatBody, model: ServedModel, headers: Headers) -> Response:
-        generation = Generation(engine, model, chat_request(body, model))
-        wording = ChatWording(body, model, generation, config.response_role)
-        return GenerationResponse(generation, wording, headers, stream=body.stream)
+    def generate(body: ChatBody | CompletionBody, model: ServedModel, headers: Headers) -> Response:
+        return GenerationResponse(*prepare(body, engine, model, config), headers, stream=body.stream)
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -77,10 +60,10 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
         model = engine.require_model()
         return json_response(card(model, model.resolve_name(name)))
 
-    route("/v1/completions", CompletionBody, complete)
-    route("/v1/chat/completions", ChatBody, chat, RUNS_TEMPLATE)
+    route("/v1/completions", CompletionBody, generate)
+    route("/v1/chat/completions", ChatBody, generate)
     for prefix in ("/v1", ""):
-        route(f"{prefix}/tokenize", TokenizeBody, _tokenize, RUNS_TEMPLATE)
+        route(f"{prefix}/tokenize", TokenizeBody, _tokenize)
         route(f"{prefix}/detokenize", DetokenizeBody, _detokenize)
     return router
 

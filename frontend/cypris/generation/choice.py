@@ -1,0 +1,101 @@
+"""One sequence's tokens become its text, up to where it stops."""
+
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from cypris.calls.pieces import Answer, Piece
+from cypris.errors import ApiError, BadRequestError
+from cypris.generation.bans import require_a_token
+from cypris.generation.request import GenerationRequest
+from cypris.served_model import ServedModel
+from cypris.text.detokenizer import Detokenizer
+from cypris.text.stops import StopMatcher
+from cypris_proto.engine_messages import Output, TokenRequest
+from cypris_proto.sampling import TokenScore
+
+
+@dataclass(slots=True)
+class Delta:
+    """One token of one choice. Only a choice's last delta can be without one."""
+
+    choice: "Choice"
+    token: int | None
+    text: str  # It can lag the tokens: part of a character, or of a possible stop string, is held back.
+    offset: int  # Where the token's own text starts in the output.
+    score: TokenScore | None = None
+    finish: Literal["stop", "length"] | None = None
+    stop_reason: str | int | None = None  # The request's own stop string or token that matched.
+    parsed: list[Piece] | None = None  # None where there is nothing to parse. Otherwise no stop string cuts `text`.
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """The text as reasoning, answer and calls. No piece has empty text."""
+        if self.parsed is None:
+            return [Answer(self.text)] if self.text else []
+        return self.parsed
+
+
+class Choice:
+    """One sequence. It holds what the engine needs to carry on: the request, and the tokens so far."""
+
+    def __init__(self, index: int, spec: TokenRequest, request: GenerationRequest, model: ServedModel) -> None:
+        self.index, self.spec = index, spec
+        self.tokens: list[int] = []
+        self.prompt_scores: list[TokenScore] = []  # Complete by the first delta.
+        self.cached_tokens = self.reasoning_tokens = 0
+        self.called = False  # It stopped, having made calls, and all of them are finished.
+        self.finish: Literal["stop", "length"] | None = None
+        self._request, self._vocab_size = request, model.prompts.vocab_size
+        self._text = Detokenizer(model.prompts.vocabulary, spec.tokens, skip_special=request.skip_special_tokens)
+        self._stops = StopMatcher(request.stop, include=request.include_stop)
+
+    def take(self, output: Output, deltas: list[Delta]) -> None:
+        if output.error:
+            require_a_token(self.spec.sampling, self.tokens + output.tokens, self._vocab_size)
+            raise BadRequestError(None, output.error) if output.refused else ApiError(500, output.error)
+        self.cached_tokens = output.cached_tokens
+        if output.prompt_scores:
+            self.prompt_scores += output.prompt_scores
+        for index, token in enumerate(output.tokens):
+            deltas.append(delta := self._take_token(token, output.finish if index == len(output.tokens) - 1 else None))
+            if output.scores:
+                delta.score = output.scores[index]
+            if delta.finish:
+                self.finish = delta.finish
+                return
+        if output.finish:
+            deltas.append(self.end("length"))
+
+    def end(self, finish: Literal["stop", "length"], stop_reason: str | None = None) -> Delta:
+        """End without another token."""
+        self.finish = finish
+        return Delta(self, None, self._stops.flush() + self._text.flush(), self._text.length, None, finish, stop_reason)
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin.tokens, twin._text, twin._stops = self.tokens.copy(), copy(self._text), copy(self._stops)
+        return twin
+
+    def adopt(self, other: "Choice", its_deltas: list[Delta], deltas: list[Delta]) -> None:
+        """Become the sequence that another has finished."""
+        self.tokens, self.finish = other.tokens, other.finish
+        self.reasoning_tokens, self.called = other.reasoning_tokens, other.called
+        self.prompt_scores, self.cached_tokens = other.prompt_scores, other.cached_tokens
+        scored = self.spec.sampling.logprobs is not None
+        deltas += (replace(delta, choice=self, score=delta.score if scored else None) for delta in its_deltas)
+
+    def _take_token(self, token: int, finish: str | None) -> Delta:
+        self.tokens.append(token)
+        offset = self._text.length
+        text = "" if finish == "stop" and not self._request.include_stop else self._text.push(token)
+        armed = len(self.tokens) > self._request.min_tokens
+        text, stop = self._stops.push(text + self._text.flush() if finish else text, armed=armed)
+        if stop is not None:
+            return Delta(self, token, text, offset, finish="stop", stop_reason=stop)
+        if not finish:
+            return Delta(self, token, text, offset)
+        text += self._stops.flush()
+        if finish == "length":
+            return Delta(self, token, text, offset, finish="length")
+        return Delta(self, token, text, offset, None, "stop", token if token in self._request.stop_tokens else None)

@@ -1,0 +1,90 @@
+"""The requests that one generation has open at the engine."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec.structs import replace
+
+from cypris.engine_client import EngineClient
+from cypris.errors import ApiError
+from cypris.generation.choice import Delta
+from cypris.served_model import ServedModel
+from cypris_proto.engine_messages import Ended, EndReason, Output, TokenRequest
+
+Reader = Callable[[Output, list[Delta]], None]  # It adds to the deltas, or raises the output's error.
+
+
+class Link:
+    def __init__(self, engine: EngineClient, model: ServedModel) -> None:
+        self.engine, self._model = engine, model
+        self.readers: dict[int, Reader] = {}
+        self.series: set[Series] = set()
+        self._inbox: list[Output] = []
+        self._woken = asyncio.Event()
+        self._error: ApiError | None = None
+
+    def submit(self, spec: TokenRequest, reader: Reader) -> None:
+        self.readers[spec.id] = reader
+        self.engine.submit(self._model, [spec], self)
+
+    def release(self, request_id: int) -> None:
+        """The request has given all that is wanted of it."""
+        del self.readers[request_id]
+        self.engine.abort([request_id], "stop")
+
+    def close(self) -> None:
+        self.engine.abort(list(self.readers), "abort")
+        self.readers.clear()
+        for series in list(self.series):
+            series.end("error" if self._error else "abort", 0)
+        self._woken.set()
+
+    def receive(self, output: Output) -> None:
+        self._inbox.append(output)
+        self._woken.set()
+
+    def fail(self, error: ApiError) -> None:
+        self._error = error
+        self._woken.set()
+
+    async def read(self) -> list[Delta]:
+        """Waits for outputs, and hands all that have piled up to their readers. An error comes after them."""
+        if self._error and not self._inbox:
+            raise self._error
+        await self._woken.wait()
+        self._woken.clear()
+        outputs, self._inbox = self._inbox, []
+        deltas: list[Delta] = []
+        for output in outputs:
+            if reader := self.readers.get(output.id):
+                try:
+                    reader(output, deltas)
+                except ApiError as error:
+                    self._error = error
+        return deltas
+
+
+class Series:
+    """Requests that carry on one another's work. The engine's metrics count them as one."""
+
+    def __init__(self, link: Link, prompt_len: int) -> None:
+        self._link, self._prompt_len = link, prompt_len
+        self._began = self._first_token_at = 0.0
+        self._id = link.engine.new_id()
+
+    def submit(self, spec: TokenRequest, reader: Reader) -> None:
+        part: Literal["first", "later"] = "later" if self._began else "first"
+        self._began = self._began or time.monotonic()
+        self._link.series.add(self)
+        self._link.submit(replace(spec, id=self._link.engine.new_id(), part=part, series=self._id), reader)
+
+    def saw_token(self) -> None:
+        self._first_token_at = self._first_token_at or time.monotonic()
+
+    def end(self, reason: EndReason, output_len: int) -> None:
+        now = time.monotonic()
+        self._link.series.remove(self)
+        decoding = now - (self._first_token_at or now)
+        self._link.engine.report(Ended(reason, self._prompt_len, output_len, now - self._began, decoding))

@@ -1,0 +1,1 @@
+"""The KoboldAI API, with KoboldCpp's extensions."""

@@ -1,0 +1,91 @@
+"""From a Kobold body to the internal request."""
+
+from msgspec.structs import replace
+
+from cypris.errors import BadRequestError
+from cypris.generation import GenerationRequest
+from cypris.generation.lowering import lower
+from cypris.generation.switches import Fields, without_idle
+from cypris.generation.unsupported import refuse_unsupported
+from cypris.http.body import parse
+from cypris.kobold.order import moves_top_k, stage_names, whole_order
+from cypris.kobold.schema import LACKING, SPELLINGS, GenerateBody
+from cypris.served_model import ServedModel
+from cypris_proto.sampling import MAX_TEMPERATURE
+
+KNOWN = set(GenerateBody.__struct_fields__) - {"model", "max_tokens"}
+
+# KoboldCpp runs mirostat in place of these, so clients leave them on beside it.
+REPLACED_BY_MIROSTAT = {"top_k": 0, "top_p": 1, "top_a": 0, "min_p": 0, "tfs": 1, "typical_p": 1, "xtc_probability": 0}
+
+
+def kobold_request(sent: Fields, model: ServedModel) -> tuple[GenerationRequest, str, list[str]]:
+    """Also returns the `genkey`, and the names of the fields that are ignored."""
+    refuse_unsupported(sent)
+    for name in filter(sent.get, LACKING):
+        raise BadRequestError(name, "this release does not support it; leave it out or switch it off")
+    sent_as = {name: name for name in KNOWN.intersection(sent)}
+    sent_as |= {ours: theirs for theirs, ours in SPELLINGS.items() if theirs in sent}
+    fields = {ours: sent[theirs] for ours, theirs in sent_as.items()}
+    replaced = REPLACED_BY_MIROSTAT if fields.get("mirostat_mode") else {}
+    fields, understood = without_idle(fields | replaced, GenerateBody)
+    try:
+        body = parse(fields, GenerateBody)
+        prompt, max_tokens = _fit(body, model)
+        request = lower(_in_shared_terms(body, model), model, [prompt], "prompt", max_tokens=max_tokens)
+    except BadRequestError as error:
+        raise _respelled(error, sent_as) from None
+    used = {theirs for ours, theirs in sent_as.items() if ours in understood and ours not in replaced}
+    if moves_top_k(whole_order(body.sampler_order), request.sampling):
+        used.remove("sampler_order")
+    return request, body.genkey, [name for name in sent if name not in used and name not in LACKING]
+
+
+def _respelled(error: BadRequestError, sent_as: dict[str, str]) -> BadRequestError:
+    name, bracket, rest = (error.field or "").partition("[")
+    if name not in sent_as:
+        return error
+    return BadRequestError(sent_as[name] + bracket + rest, str(error).removeprefix(f"{error.field}: "), error.code)
+
+
+def _in_shared_terms(body: GenerateBody, model: ServedModel) -> GenerateBody:
+    def setting(name: str) -> float:
+        asked: float | None = getattr(body, name)
+        return model.sampling_defaults.get(name, 1.0) if asked is None else asked
+
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    shared = replace(
+        body,
+        stop=[*filter(None, stops), *["\n"] * body.singleline],
+        include_stop_str_in_output=body.include_stop_str_in_output or not body.trim_stop,
+        skip_special_tokens=body.skip_special_tokens and not body.render_special,
+        sampler_order=stage_names(whole_order(body.sampler_order), setting("top_p")),
+    )
+    if body.dynatemp_range > 0:
+        shared.dynatemp_min = max(setting("temperature") - body.dynatemp_range, 0)
+        shared.dynatemp_max = min(setting("temperature") + body.dynatemp_range, MAX_TEMPERATURE)
+        shared.temperature = None  # Even 0 is only the middle of the range.
+    if body.use_default_badwordsids:
+        shared.ban_eos_token, shared.banned_strings = True, [*body.banned_strings, "[", "]"]
+    return shared
+
+
+def _fit(body: GenerateBody, model: ServedModel) -> tuple[list[int], int]:
+    """The prompt's last tokens, after its BOS and memory, and how many may follow them."""
+
+    def encode(text: str) -> list[int]:
+        return model.prompts.from_text(text, add_bos=body.adds_bos(True))
+
+    if body.max_context_length and body.max_length > body.max_context_length:
+        raise BadRequestError("max_length", f"{body.max_length} is more than max_context_length")
+    context = min(body.max_context_length or model.max_model_len, model.max_model_len)
+    room = context - body.max_length
+    if room < 2:  # A client's default length can be a small model's whole context. The output gives way.
+        room = max(2, context // 2)
+    tokens = encode(body.memory + body.prompt) or model.end_tokens[:1]  # Without a BOS, a text starts after an end.
+    if len(tokens) > room:
+        head = encode(body.memory)
+        if len(head) >= room:  # Memory that leaves no room is cut like the rest.
+            head = encode("")
+        tokens = head + tokens[len(head) - room :]
+    return tokens, max(1, min(body.max_length, context - len(tokens)))

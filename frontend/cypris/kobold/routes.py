@@ -1,0 +1,100 @@
+"""The routes under /api."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from cypris.engine_client import EngineClient
+from cypris.errors import BadRequestError
+from cypris.generation import Generation
+from cypris.generation.switches import Fields
+from cypris.http.auth import private_name
+from cypris.http.body import decode_fields, ignored_fields_header, parse, read_body
+from cypris.http.offload import INLINE_BYTES, Result, offload
+from cypris.http.replies import Json, json_response
+from cypris.kobold.replies import KeyedResponse, KoboldResponse, KoboldWording
+from cypris.kobold.requests import kobold_request
+from cypris.kobold.schema import CountBody, KeyBody, SoftPromptBody
+from cypris.served_model import ServedModel
+
+# Clients choose what to send by the two versions.
+FACTS: dict[str, Callable[[ServedModel], Json]] = {
+    "/v1/model": lambda model: {"result": f"aphrodite/{model.names[0]}"},
+    "/v1/info/version": lambda _: {"result": "1.2.4"},
+    "/v1/config/max_length": lambda model: {"value": model.max_model_len // 2},
+    "/v1/config/max_context_length": lambda model: {"value": model.max_model_len},
+    "/v1/config/soft_prompts_list": lambda _: {"values": []},
+    "/v1/config/soft_prompt": lambda _: {"value": ""},
+    "/extra/version": lambda _: {"result": "KoboldCpp", "version": "1.63"},
+    "/extra/true_max_context_length": lambda model: {"value": model.max_model_len},
+    "/extra/preloadstory": lambda _: {},
+}
+
+
+def kobold_routes(engine: EngineClient) -> APIRouter:
+    router = APIRouter()
+
+    def route(path: str, endpoint: Callable[[Request], Awaitable[Response]], *methods: str) -> None:
+        for spelling in {path, path.replace("/v1/", "/latest/")}:
+            router.add_route(f"/api{spelling}", endpoint, methods)
+
+    async def tell(fact: Callable[[ServedModel], Json], request: Request) -> Response:
+        return json_response(fact(engine.require_model()))
+
+    async def generate(request: Request, *, stream: bool) -> Response:
+        def answer(fields: Fields) -> Response:
+            model = engine.require_model()
+            asked, genkey, ignored = kobold_request(fields, model)
+            if stream and asked.n > 1:
+                raise BadRequestError("n", "a Kobold stream holds one choice; use /api/v1/generate")
+            generation, headers = Generation(engine, model, asked), ignored_fields_header(ignored)
+            if genkey:
+                return KeyedResponse(engine, private_name(request.scope, genkey), generation, headers, stream=stream)
+            return KoboldResponse(generation, KoboldWording(generation), headers, stream=stream)
+
+        # Always on a thread: bans search the vocabulary.
+        return await _read(request, answer, INLINE_BYTES + 1)
+
+    async def count(request: Request) -> Response:
+        def answer(fields: Fields) -> Response:
+            body = parse(fields, CountBody)
+            tokens = engine.require_model().prompts.from_text(body.prompt, add_bos=body.special)
+            return json_response({"value": len(tokens), "ids": tokens})
+
+        return await _read(request, answer)
+
+    async def check(request: Request) -> Response:
+        text = await engine.read_note(await _read_key(request))
+        return json_response({"results": [{"text": text.decode(errors="ignore")}]})
+
+    async def abort(request: Request) -> Response:
+        engine.abort_key(await _read_key(request))
+        return json_response({})
+
+    for path, fact in FACTS.items():
+        route(path, partial(tell, fact), "GET")
+    route("/v1/config/soft_prompt", _set_soft_prompt, "PUT")
+    route("/v1/generate", partial(generate, stream=False), "POST")
+    route("/extra/generate/stream", partial(generate, stream=True), "POST")
+    route("/extra/generate/check", check, "GET", "POST")
+    route("/extra/abort", abort, "POST")
+    route("/extra/tokencount", count, "POST")
+    return router
+
+
+async def _read(request: Request, answer: Callable[[Fields], Result], least_size: int = 0) -> Result:
+    raw = await read_body(request)
+    return await offload(max(len(raw), least_size), lambda: answer(decode_fields(raw or b"{}")))
+
+
+async def _read_key(request: Request) -> bytes:
+    """Kobold's keys are easy to guess, so each API key has its own. No generation has the empty one."""
+    body = await _read(request, lambda fields: parse({**request.query_params, **fields}, KeyBody))
+    return private_name(request.scope, body.genkey)
+
+
+async def _set_soft_prompt(request: Request) -> Response:
+    if (await _read(request, partial(parse, kind=SoftPromptBody))).value:
+        raise BadRequestError("value", "there are no soft prompts")
+    return json_response({})

@@ -1,0 +1,114 @@
+"""From a Responses body and its items to a chat's body."""
+
+import bisect
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from cypris.errors import BadRequestError
+from cypris.http.replies import Json
+from cypris.openai.requests import chat_prompt
+from cypris.openai.schema import ChatBody
+from cypris.responses.schema import ResponsesBody
+from cypris.responses.tools import Toolbox, custom_arguments, named_tool
+from cypris.served_model import ServedModel
+from cypris.translation.chat import Chat
+from cypris.translation.packing import unpack
+
+FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+
+_SKIPPED_ITEM = re.compile(r"(?!function_|custom_)\w+_call(_output)?|mcp_\w+|configuration_update")
+
+
+def translate(body: ResponsesBody, earlier: list[Json], items: list[Json], chat: Chat, toolbox: Toolbox) -> ChatBody:
+    """The `earlier` items are those of the previous responses, whose instructions do not carry over."""
+    toolbox.add(body.tools, "tools")
+    chat.say("system", body.instructions or "")
+    for item in earlier:
+        _add_item(chat, toolbox, item, "previous_response_id")
+    for index, item in enumerate(items):
+        _add_item(chat, toolbox, item, f"input[{index}]")
+    for name, value in {"reasoning.summary": body.reasoning.summary, "text.verbosity": body.text.verbosity}.items():
+        if value:
+            chat.ignore(name)
+    return chat.body(
+        body.shared,
+        max_tokens=body.max_output_tokens,
+        tool_choice=toolbox.choice(body.tool_choice),
+        parallel_tool_calls=None if body.parallel_tool_calls else False,
+        reasoning_effort=body.reasoning.effort,
+        response_format=_response_format(body.text.format),
+    )
+
+
+def truncated(body: ChatBody, model: ServedModel) -> ChatBody:
+    """Without the fewest early turns that leave room for the output, or for a quarter of the context.
+
+    The system prompt stays, and so does the question that the first remaining turn answers.
+    """
+    messages, context = body.messages, model.max_model_len
+    most = context - min(body.max_tokens or context, max(context // 4, 1))
+    system = messages[:1] if messages[0]["role"] == "system" else []
+
+    def kept(cut: int) -> list[Json]:
+        asked = [turn for turn in messages[: cut + 1] if turn["role"] == "user"][-1:]
+        return system + (asked if messages[cut]["role"] == "assistant" else []) + messages[cut:]
+
+    def fits(cut: int) -> bool:
+        return len(chat_prompt(body, kept(cut), model)) <= most
+
+    cuts = [index for index, turn in enumerate(messages) if turn["role"] in ("user", "assistant")]
+    if len(cuts) < 2 or len(chat_prompt(body, messages, model)) <= most:
+        return body
+    return replace(body, messages=kept(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]))
+
+
+def _response_format(shape: Json | None) -> Json | None:
+    if shape and shape.get("type") == "json_schema":
+        return {"type": "json_schema", "json_schema": {name: shape[name] for name in shape if name != "type"}}
+    return shape
+
+
+def _add_item(chat: Chat, toolbox: Toolbox, item: Json, where: str) -> None:
+    match item.get("type") or "message", item:
+        case "message", {"role": "user" | "assistant" | "system" | "developer" as role}:
+            chat.say("system" if role == "developer" else role, _text(item, "content", where))
+        case "agent_message", _:  # What one of Codex's agents tells another.
+            chat.say("user", _text(item, "content", where))
+        case "reasoning", _:
+            whole = _text(item, "content", where) or unpack(item.get("encrypted_content"))
+            chat.think(whole or _text(item, "summary", where))
+        case "function_call", {"call_id": str(call_id), "name": str(), "arguments": str(arguments)}:
+            chat.call(call_id, named_tool(item).function_name, arguments)
+        case "custom_tool_call", {"call_id": str(call_id), "name": str(), "input": str(text)}:
+            chat.call(call_id, named_tool(item).function_name, custom_arguments(text))
+        case (("function_call_output" | "custom_tool_call_output"), {"call_id": str(call_id)}):
+            chat.give_result(call_id, _text({"output": chat.without_media(item.get("output"))}, "output", where))
+        case (("additional_tools" | "tool_search_output"), {"tools": list(tools)}):
+            toolbox.add(tools, f"{where}.tools")
+        case str(kind), _ if _SKIPPED_ITEM.fullmatch(kind):
+            chat.ignore(f"input.{kind}")
+        case _:
+            raise BadRequestError(
+                where,
+                "expected a message with a role, reasoning, a function_call or custom_tool_call with call_id, name "
+                "and its arguments or input, or the output of one with call_id",
+            )
+
+
+def _text(item: Json, name: str, where: str) -> str:
+    if isinstance(content := item.get(name), str | None):
+        return content or ""
+    if not isinstance(content, list):
+        raise BadRequestError(f"{where}.{name}", "it must be a string or a list of parts")
+    return "\n".join(_part_text(part, f"{where}.{name}[{index}]") for index, part in enumerate(content))
+
+
+def _part_text(part: Any, where: str) -> str:
+    match part:
+        case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise BadRequestError(where, 'this model takes no images or files, only {"type": "input_text", "text": "..."}')
