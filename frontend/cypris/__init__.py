@@ -1,4 +1,37 @@
-"""Cypris, an LLM inference server. This package is its command and its HTTP frontend."""
+"""Cypris, an LLM inference server. This package is its command, its HTTP frontend and its `LLM` class."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = [
+    "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
+    "CompletionOutput",
+    "EngineError",
+    "GuidedDecodingParams",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "__version__",
+]
+
+if TYPE_CHECKING:
+    from cypris.offline.engine import EngineError
+    from cypris.offline.llm import LLM
+    from cypris.offline.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
+    from cypris.offline.params import BeamSearchParams, GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, since every command and process of ours imports this package."""
+        for module in ("outputs", "engine", "params", "llm") if name in __all__ else ():
+            if found := getattr(importlib.import_module(f"cypris.offline.{module}"), name, None):
+                return found
+        raise AttributeError(f"module 'cypris' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

@@ -1,35 +1,64 @@
 import argparse
+import logging
 import shlex
 
 import pytest
 
 from cypris.cli.flags import read_group
-from cypris.cli.legacy import check_legacy_flags
 from cypris.cli.reference import options_page
-from cypris.cli.serve import Services
-from cypris_proto.config import EngineConfig, HttpConfig, ModelConfig
+from cypris.cli.serve import RUN_GROUPS, parse, read_engine_options
+from cypris_proto.byte_sizes import GIB, MIB, parse_size
+from cypris_proto.config import EngineConfig, HttpConfig, ModelConfig, ParallelConfig
 from cypris_proto.errors import StartupError
 
 
 def read(line):
-    arguments = Services(engine=True, frontends=True).parse(argparse.ArgumentParser(), shlex.split(line))
-    return check_legacy_flags(arguments), *(
-        read_group(arguments, group) for group in (ModelConfig, EngineConfig, HttpConfig)
-    )
+    arguments = parse(argparse.ArgumentParser(), shlex.split(line), RUN_GROUPS)
+    return *read_engine_options(arguments), read_group(arguments, HttpConfig)
 
 
-def test_a_command_line_written_for_aphrodite():
-    notice, model, engine, http = read(
-        "--enforce-eager org/model -gmu 0.95 --max_model_len=4096 --dtype HALF --served-model-name a b -tp 1 "
+def test_a_command_line_written_for_aphrodite(caplog):
+    caplog.set_level(logging.INFO)
+    model, engine, parallel, http = read(
+        "--enforce-eager org/model -gmu 0.95 --max_model_len=4096 --dtype HALF --served-model-name a b -tp 2 "
         """--enable-chunked-prefill true --rope-scaling '{"type": "linear", "factor": 2}' --api-keys sk_a-b """
         """--allowed-origins '["http://a", "http://b"]' --single-user-mode false --block-size 32 """
         "--swap-space 4 --cpu-offload-gb 0.0"
     )
     scaling = {"type": "linear", "factor": 2}
     assert model == ModelConfig(model="org/model", dtype="half", served_model_name=("a", "b"), rope_scaling=scaling)
-    assert engine == EngineConfig(enforce_eager=True, gpu_memory_utilization=0.95, max_model_len=4096, block_size=32)
+    assert engine == EngineConfig(
+        enforce_eager=True, gpu_memory_utilization=0.95, max_model_len=4096, block_size=32, swap_space=4
+    )
+    assert parallel == ParallelConfig(tensor_parallel_size=2)
     assert http == HttpConfig(api_keys=("sk_a-b",), allowed_origins=("http://a", "http://b"))
-    assert "--enable-chunked-prefill" in notice
+    assert "--enable-chunked-prefill" in caplog.text
+
+
+def test_values_that_ask_for_nothing_in_all_their_spellings():
+    line = "m -tp 1.0 -pp 1.0 -dp 1.0 --distributed-executor-backend MP --kv-cache-dtype AUTO --cpu-offload-gb 0.0"
+    assert read(line) == read("m")
+
+
+@pytest.mark.parametrize(("value", "gibibytes"), [("0.5", 0.5), ("1e9", 2**20), ("-1", 0), ("nan", 0), ("some", 0)])
+def test_no_swap_space_stops_a_start(value, gibibytes, caplog):
+    caplog.set_level(logging.INFO)
+    assert read(f"m --swap-space={value}")[1].swap_space == gibibytes
+    assert ("Ignoring --swap-space" in caplog.text) == (gibibytes == 0)
+
+
+def test_the_spellings_of_a_size():
+    assert {parse_size(text, "") for text in ("8GiB", "8G", "8 GB", "8g", "8Gi", "8192MiB", "8589934592")} == {8 * GIB}
+    assert [parse_size(text, "") for text in ("1.5M", ".5 TB", "4096B")] == [3 * MIB // 2, 512 * GIB, 4096]
+
+
+def test_a_layer_split_in_the_environment_counts_only_with_stages(monkeypatch):
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "20,12")
+    assert (read("m")[2].pipeline_layers, read("m -pp 2")[2].pipeline_layers) == (None, "20,12")
+    with pytest.raises(StartupError, match="is for --pipeline-parallel-size 2, not 3"):
+        read("m -pp 3")
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "[20; 12]")
+    assert read("m")[2] == ParallelConfig()
 
 
 @pytest.mark.parametrize(
@@ -41,14 +70,14 @@ def test_a_command_line_written_for_aphrodite():
     ],
 )
 def test_the_spellings_of_quantization(words, value):
-    assert read(f"m {words}")[1].quantization == value
+    assert read(f"m {words}")[0].quantization == value
 
 
 def test_flags_beat_variables_except_for_the_key(monkeypatch):
     variables = {"CYPRIS_MODEL": "m", "CYPRIS_HOST": "h", "APHRODITE_API_KEY": "k", "CYPRIS_PORT": "tcp://service:80"}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    _, model, _, http = read("--host flag --api-key flag")
+    model, _, _, http = read("--host flag --api-key flag")
     assert (model.model, http) == ("m", HttpConfig(host="flag", api_keys=("k",)))
 
 
@@ -64,7 +93,13 @@ def test_flags_beat_variables_except_for_the_key(monkeypatch):
         ("m --dtype int8", "--dtype: 'int8' is not one of auto"),
         ("m --rope-scaling linear", "--rope-scaling"),
         ("m -q aqlm", "--quantization: 'aqlm' is not one of awq, "),
-        ("m -tp 2", "--tensor-parallel-size 2 is not supported"),
+        ("m -dp 2", "-dp 2 is not supported"),
+        ("m -tp 1.5", "--tensor-parallel-size"),
+        ("m -tp 64 -pp 64", "4096 ranks"),
+        ("m --pipeline-layers 20,12", "--pipeline-layers.* is for --pipeline-parallel-size 2, not 1"),
+        ("m --kv-cache-memory 8", "--kv-cache-memory: 8 alone would be bytes.*8GiB"),
+        ("m --kv-cache-memory 0G", "--kv-cache-memory: '0G' is no memory"),
+        ("m --kv-cache-memory-bytes 8gigs", "--kv-cache-memory: '8gigs' is not a size"),
     ],
 )
 def test_bad_values_name_their_flag(line, cause):

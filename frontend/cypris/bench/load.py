@@ -21,6 +21,8 @@ from cypris.bench.workloads import (
     INTERRUPTION,
     LIVE_STREAMS,
     LONG_PROMPT,
+    RETURNING,
+    RETURNING_CHATS,
     SHORT_PROMPT,
     WORKLOADS,
     Body,
@@ -64,10 +66,13 @@ def run(target: Target, names: list[str], command: str | None) -> None:
             if name == INTERRUPTION:
                 with _explained(target):
                     figures = asyncio.run(_interrupt(target, model))
+            elif name == RETURNING:
+                chats = scripts(RETURNING_CHATS, model, name)
+                figures = {f"{turn}_ttft_ms": _measure(target, chats)["ttft_ms"] for turn in ("first", "returning")}
             else:
                 workload = WORKLOADS[name]
                 _measure(target, scripts(replace(workload, requests_each=1, output=(8, 8)), model, f"warm {name}"))
-                figures = _measure(target, scripts(workload, model, name))
+                figures = _measure(target, scripts(workload, model, workload.twin or name))
             print(json.dumps({"workload": name, **figures}), flush=True)
 
 

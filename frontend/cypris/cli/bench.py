@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from cypris.bench.workloads import GPU_WORKLOADS, INTERRUPTION, WORKLOADS
+from cypris.bench.workloads import GPU_WORKLOADS, INTERRUPTION, RETURNING, WORKLOADS
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import CheckpointLaunch
 from cypris_proto.process import Child
@@ -14,7 +14,7 @@ FORMATS = ("bf16", "gptq", "awq", "w4a16", "fp8", "q8_0", "q4_k_m")
 def bench(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if words[:1] == ["checkpoint"]:
         return _write_checkpoint(words[1:])
-    known = [*WORKLOADS, INTERRUPTION]
+    known = [*WORKLOADS, INTERRUPTION, RETURNING]
     parser.epilog = "cypris bench checkpoint --help tells how to write a model with random weights."
     parser.add_argument("workloads", nargs="*", help=f"Any of {', '.join(known)}. Default: the first six.")
     parser.add_argument("--port", type=int, default=2242, help="The server's port on this machine. Default: 2242.")
@@ -35,7 +35,7 @@ def _write_checkpoint(words: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "cypris bench checkpoint", description="Write seeded random weights in a real model's shape and format."
     )
-    parser.add_argument("shape", help="llama-8b, qwen3-0.6b, qwen3-14b, qwen3-moe or tiny.")
+    parser.add_argument("shape", help="llama-8b, qwen2.5-72b-quarter, qwen3-0.6b, qwen3-14b, qwen3-moe or tiny.")
     parser.add_argument("folder")
     parser.add_argument("--format", default="bf16", type=str.lower, choices=FORMATS, help="The last two are GGUF.")
     arguments = parser.parse_args(words)

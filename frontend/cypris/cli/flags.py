@@ -2,8 +2,11 @@
 
 import argparse
 import os
+import re
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from fractions import Fraction
+from functools import cache
+from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -14,7 +17,20 @@ from cypris_proto.errors import StartupError
 Group = TypeVar("Group", bound=Options)
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-FIRST_PLEASE = "Give it first: a flag such as --api-keys takes every word that follows."
+FIRST_PLEASE = "Give it first (a flag such as --api-keys takes every word that follows), or in the --config file."
+SCALED = re.compile(r"(\d{1,20}(?:\.\d{0,20})?(?:[eE]\+?\d{1,2})?)([kKmM]?)", re.ASCII)
+SCALES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+class FileValue(str):
+    """A flag's value that a configuration file gave. `source` is its file, line and key."""
+
+    source: str
+
+    def __new__(cls, word: str, source: str) -> Self:
+        value = super().__new__(cls, word)
+        value.source = source
+        return value
 
 
 @dataclass(frozen=True)
@@ -50,16 +66,16 @@ class Flag:
         return " ".join(self.default) if self.is_list else str(self.default)
 
     def parse(self, given: str | list[str], source: str) -> Any:
-        value: Any = given
+        value: Any = str(given) if isinstance(given, str) else given
         try:
             if self.is_list:
-                value = [given] if isinstance(given, str) else given
+                value = [value] if isinstance(value, str) else value
                 if len(value) == 1 and value[0].startswith("["):
                     value = msgspec.json.decode(value[0])
             elif isinstance(self.kind, inspect.DictType):
                 value = msgspec.json.decode(value)
             elif self.is_switch:
-                value = BOOLEANS.get(value.lower(), value)
+                value = read_switch(value, source)
             elif isinstance(self.kind, inspect.LiteralType):
                 choices = {str(choice).replace("_", "-"): choice for choice in self.kind.values}
                 if (spelled := value.lower().replace("_", "-")) not in choices:
@@ -67,14 +83,32 @@ class Flag:
                 value = choices[spelled]
             elif isinstance(self.kind, inspect.FloatType):
                 value = float(value)
+            elif self.field == "max_model_len" and value.lower() in ("auto", "-1"):
+                value = None
             elif isinstance(self.kind, inspect.IntType):
-                value = int(value)
+                value = _whole_number(value)
             return msgspec.convert(value, self.annotation)
-        except (ValueError, msgspec.DecodeError) as error:
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise StartupError(f"{source}: {error}") from None
 
 
-def flags_of(group: type[Options]) -> list[Flag]:
+def read_switch(word: str, source: str) -> bool:
+    if word.lower() not in BOOLEANS:
+        raise StartupError(f"{source}: {word!r} is neither true nor false")
+    return BOOLEANS[word.lower()]
+
+
+def _whole_number(word: str) -> int:
+    if (scaled := SCALED.fullmatch(word)) and (number := Fraction(scaled[1]) * SCALES[scaled[2]]).denominator == 1:
+        return int(number)
+    try:
+        return int(word.removesuffix(".0"))
+    except ValueError:
+        raise ValueError(f"{word[:40]!r} is not a whole number") from None
+
+
+@cache
+def flags_of(group: type[Options]) -> tuple[Flag, ...]:
     flags = []
     for field in msgspec.structs.fields(group):
         info = inspect.type_info(field.type)
@@ -91,7 +125,7 @@ def flags_of(group: type[Options]) -> list[Flag]:
                 default=field.default,
             )
         )
-    return flags
+    return tuple(flags)
 
 
 def add_flags(parser: argparse.ArgumentParser, group: type[Options]) -> None:
@@ -104,19 +138,28 @@ def add_flags(parser: argparse.ArgumentParser, group: type[Options]) -> None:
         section.add_argument(*flag.spellings, metavar=flag.placeholder, help=text.replace("%", "%%"), **count)
 
 
-def read_group(arguments: argparse.Namespace, group: type[Group]) -> Group:
+def read_group(arguments: argparse.Namespace, group: type[Group], flag_only: str = "") -> Group:
+    """The field `flag_only` is not read from the environment."""
     values = {}
     for flag in flags_of(group):
-        from_flag = [(getattr(arguments, flag.field), flag.spellings[0])]
-        from_variables = [(_variable(name), name) for name in flag.variables]
-        for given, source in from_variables + from_flag if flag.variables_win else from_flag + from_variables:
+        variables = () if flag.field == flag_only else flag.variables
+        for given, source in _by_precedence(flag, getattr(arguments, flag.field), variables):
             if given is not None:
                 values[flag.field] = flag.parse(given, source)
                 break
         else:
             if flag.default is msgspec.NODEFAULT:
-                raise StartupError(f"{flag.spellings[0]} is required. {flag.description} {FIRST_PLEASE}")
+                hint = f" {FIRST_PLEASE}" if flag.field == "model" else ""
+                raise StartupError(f"{flag.spellings[0]} is required. {flag.description}{hint}")
     return group(**values)
+
+
+def _by_precedence(flag: Flag, given: Any, variables: tuple[str, ...]) -> list[tuple[Any, str]]:
+    """Values with their sources: the flag, the environment, the file."""
+    from_variables = [(_variable(name), name) for name in variables]
+    if isinstance(given, FileValue):
+        return [*from_variables, (given, given.source)]
+    return [*(from_variables if flag.variables_win else []), (given, flag.spellings[0]), *from_variables]
 
 
 def normalize(words: list[str], switches: set[str]) -> list[str]:
@@ -127,7 +170,9 @@ def normalize(words: list[str], switches: set[str]) -> list[str]:
         if word.startswith("--"):
             name, equals, value = word.partition("=")
             word = name.replace("_", "-") + equals + value
-        if word in switches:
+        if word.startswith("--no-") and (switch := "--" + word.removeprefix("--no-")) in switches:
+            word = switch + "=false"
+        elif word in switches:
             word += "=" + (rest.pop() if rest and rest[-1].lower() in BOOLEANS else "true")
         normal.append(word)
     return normal

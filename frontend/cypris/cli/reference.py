@@ -1,33 +1,57 @@
 """Writes docs/options.md from the typed config: `make options-page`."""
 
+from itertools import groupby
+
 from cypris.cli.flags import Flag, flags_of
-from cypris.cli.legacy import ABSENT, RETIRED
-from cypris.cli.serve import Services
+from cypris.cli.legacy import FOREIGN, Foreign
+from cypris.cli.serve import RUN_GROUPS
+from cypris_proto.config import BatchConfig, ChatConfig, ClientConfig, FileConfig, PlanConfig
 
 INTRODUCTION = """\
 # Options
 
 <!-- Written by `make options-page`. To change it, change proto/cypris_proto/config.py. -->
 
-`cypris run MODEL` takes all of these. `cypris engine MODEL` takes all but HTTP, and `cypris frontend` takes HTTP,
-the link and logging.
+`cypris run MODEL` and `cypris plan MODEL` take all of these, except those that are only for other commands.
+`cypris engine MODEL` takes run's without HTTP, and `cypris frontend` takes HTTP, the link and logging.
+`cypris run-batch MODEL` and `LLM(...)` take run's without HTTP and the link.
 
-In a flag, `_` equals `-`. A switch may be followed by `true` or `false`. A list is several words, or one JSON array.
+In a flag, `_` equals `-`. A switch may be followed by `true` or `false`, and `--no-NAME` turns it off. A list is
+several words, or one JSON array.
 Each option can also be set in the environment, as `CYPRIS_` and its name in capitals: `CYPRIS_MAX_MODEL_LEN=8192`.
-A flag beats its variable, except for the API key.
+A flag beats its variable, which beats the file. The exception is that the keys' `CYPRIS_` and `APHRODITE_` variables
+beat the flag.
 """
+RETIRED_HEADING = """\
+## Flags of Aphrodite and vLLM
+
+These are accepted, with a log line, and change nothing.
+
+| Flags | Why |
+|---|---|"""
+ABSENT_HEADING = """
+These are refused, unless they are off or have a value that is shown.
+
+| Flags | Note |
+|---|---|"""
 
 
 def options_page() -> str:
     lines = [INTRODUCTION]
-    for group in Services(engine=True, frontends=True).groups:
+    for group in (FileConfig, *RUN_GROUPS, PlanConfig, BatchConfig, ClientConfig, ChatConfig):
         lines += [f"## {group.__doc__}\n", "| Flag | Default | Meaning |\n|---|---|---|"]
         lines += [*map(_row, flags_of(group)), ""]
-    lines += ["## Flags of Aphrodite and vLLM\n", "These are accepted, with a log line, and change nothing.\n"]
-    lines += [f"- `{flag}`: {reason}." for flag, reason in RETIRED.items()]
-    lines += ["\nThese are accepted with the value shown, and refused with any other.\n"]
-    lines += [f"- `{', '.join(spellings)} {neutral}`" for spellings, neutral in ABSENT.items()]
+    lines += [RETIRED_HEADING, *_foreign_rows([flag for flag in FOREIGN if flag.is_retired])]
+    lines += [ABSENT_HEADING, *_foreign_rows([flag for flag in FOREIGN if not flag.is_retired])]
     return "\n".join(lines)
+
+
+def _foreign_rows(flags: list[Foreign]) -> list[str]:
+    rows = []
+    for reason, alike in groupby(flags, lambda flag: flag.reason):
+        names = [f"`{flag.spelling} {' or '.join(flag.harmless)}".strip() + "`" for flag in alike]
+        rows.append(f"| {', '.join(names)} | {reason} |")
+    return rows
 
 
 def _row(flag: Flag) -> str:

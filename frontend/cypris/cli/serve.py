@@ -1,17 +1,103 @@
-"""`cypris run`, `engine` and `frontend`: the same supervisor over different services."""
+"""`cypris run`, `yaml`, `engine` and `frontend`: the same supervisor over different services."""
 
 import argparse
 import logging
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cypris.cli.flags import add_flags, flags_of, normalize, read_group
-from cypris.cli.legacy import RETIRED_SWITCHES, add_legacy_flags, check_legacy_flags
-from cypris_proto.config import EngineConfig, HttpConfig, LinkConfig, LogConfig, ModelConfig, Options
+from cypris.cli.flags import Flag, add_flags, flags_of, normalize, read_group
+from cypris.cli.legacy import FOREIGN, add_legacy_flags, check_legacy_flags
+from cypris.spelling import did_you_mean
+from cypris_proto.config import (
+    EngineConfig,
+    FileConfig,
+    HttpConfig,
+    LinkConfig,
+    LogConfig,
+    ModelConfig,
+    Options,
+    ParallelConfig,
+)
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import EngineLaunch, FrontendLaunch
 from cypris_proto.process import configure_logging
 
+ENGINE_GROUPS = (ModelConfig, EngineConfig, ParallelConfig)
+RUN_GROUPS = (*ENGINE_GROUPS, HttpConfig, LinkConfig, LogConfig)
+
 log = logging.getLogger(__name__)
+
+
+class UsageError(StartupError):
+    """Words that the command does not know. It exits with 2, as for argparse's own errors."""
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str], groups: Sequence[type[Options]]) -> argparse.Namespace:
+    """Commands that start an engine or a frontend also take a file, and the flags of Aphrodite and vLLM."""
+    has_model, starts_service = ModelConfig in groups, ModelConfig in groups or HttpConfig in groups
+    parser.usage = parser.usage or f"%(prog)s {'MODEL ' if has_model else ''}[options]"
+    parser.epilog = "Each option can also be set as CYPRIS_<NAME> in the environment."
+    groups = [FileConfig, *groups] if starts_service else groups
+    flags = [flag for group in groups for flag in flags_of(group)]
+    switches = {spelling for flag in flags if flag.is_switch for spelling in flag.spellings}
+    for group in groups:
+        add_flags(parser, group)
+    if has_model:
+        parser.add_argument("positional_model", nargs="?", help=argparse.SUPPRESS)
+    if starts_service:
+        add_legacy_flags(parser, has_model=has_model)
+        switches |= {flag.spelling for flag in FOREIGN if flag.is_switch}
+    arguments, strays = parser.parse_known_args(normalize(words, switches))
+    if strays:
+        raise _explain_strays(strays, flags)
+    if has_model and arguments.positional_model is not None:
+        if arguments.model not in (None, arguments.positional_model):
+            raise StartupError(f"two models were given: {arguments.positional_model} and {arguments.model}")
+        arguments.model = arguments.positional_model
+    if starts_service:
+        _fill_from_file(arguments, [flag for flag in flags if flag.field != "config"])
+    return arguments
+
+
+def _explain_strays(strays: list[str], flags: list[Flag]) -> UsageError:
+    """Never with a flag's value, which may be a key."""
+    if not (name := next((word.partition("=")[0] for word in strays if word.startswith("-")), None)):
+        return UsageError(f"{strays[0]!r} belongs to no flag")
+    if any(name in flag.spellings for flag in _run_flags()):
+        return UsageError(f"{name} is a flag of cypris run, but not of this command")
+    known = [*(flag.spelling for flag in FOREIGN), *(spelling for flag in flags for spelling in flag.spellings)]
+    return UsageError(f"there is no flag {name!r}{did_you_mean(name, known)}")
+
+
+def _fill_from_file(arguments: argparse.Namespace, flags: list[Flag]) -> None:
+    """One file serves all commands: each passes over those of run's options that it does not have."""
+    path = read_group(arguments, FileConfig).config
+    del arguments.config
+    if path:
+        from cypris.cli.config_file import ConfigFile
+
+        for place, value in ConfigFile(path, [*_run_flags(), *flags]).values.items():
+            if place in arguments and getattr(arguments, place) is None:
+                setattr(arguments, place, value)
+
+
+def _run_flags() -> list[Flag]:
+    return [flag for group in RUN_GROUPS for flag in flags_of(group)]
+
+
+def _heed_legacy_flags(arguments: argparse.Namespace) -> None:
+    if notice := check_legacy_flags(arguments):
+        log.info("%s", notice)
+
+
+def read_engine_options(arguments: argparse.Namespace) -> tuple[ModelConfig, EngineConfig, ParallelConfig]:
+    _heed_legacy_flags(arguments)
+    # A layer split in the environment is meant for runs with several stages.
+    parallel = read_group(arguments, ParallelConfig, flag_only="pipeline_layers")
+    if parallel.pipeline_parallel_size > 1:
+        parallel = read_group(arguments, ParallelConfig)
+    return read_group(arguments, ModelConfig), read_group(arguments, EngineConfig), parallel
 
 
 @dataclass(frozen=True)
@@ -19,39 +105,20 @@ class Services:
     engine: bool
     frontends: bool
 
-    @property
-    def groups(self) -> list[type[Options]]:
-        engine: list[type[Options]] = [ModelConfig, EngineConfig] if self.engine else []
-        frontends: list[type[Options]] = [HttpConfig] if self.frontends else []
-        return [*engine, *frontends, LinkConfig, LogConfig]
-
-    def parse(self, parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-        parser.usage = f"%(prog)s {'MODEL ' if self.engine else ''}[options]"
-        parser.epilog = "Each option can also be set as CYPRIS_<NAME> in the environment."
-        for group in self.groups:
-            add_flags(parser, group)
-        if self.engine:
-            parser.add_argument("positional_model", nargs="?", help=argparse.SUPPRESS)
-            add_legacy_flags(parser)
-        switches = {flag.spellings[0] for group in self.groups for flag in flags_of(group) if flag.is_switch}
-        arguments = parser.parse_args(normalize(words, switches | set(RETIRED_SWITCHES)))
-        if self.engine and arguments.positional_model is not None:
-            if arguments.model not in (None, arguments.positional_model):
-                raise StartupError(f"two models were given: {arguments.positional_model} and {arguments.model}")
-            arguments.model = arguments.positional_model
-        return arguments
-
     def __call__(self, parser: argparse.ArgumentParser, words: list[str]) -> int:
-        arguments = self.parse(parser, words)
+        absent = (*(() if self.engine else ENGINE_GROUPS), *(() if self.frontends else (HttpConfig,)))
+        arguments = parse(parser, words, [group for group in RUN_GROUPS if group not in absent])
         from cypris.supervisor import bind_listener, supervise
         from cypris_proto.zmq_link import named_endpoint, remove_temporary_folder, temporary_endpoint
 
         level, link = read_group(arguments, LogConfig).logging_level, read_group(arguments, LinkConfig)
         configure_logging("cypris", level)
-        if notice := check_legacy_flags(arguments):
-            log.info("%s", notice)
-        configs = (read_group(arguments, ModelConfig), read_group(arguments, EngineConfig)) if self.engine else None
+        if not self.engine:
+            _heed_legacy_flags(arguments)
+        configs = read_engine_options(arguments) if self.engine else None
         http = read_group(arguments, HttpConfig) if self.frontends else None
+        if http and not http.api_keys and os.environ.get("VLLM_API_KEY"):
+            log.warning("VLLM_API_KEY is not read, so the server needs no key. Set CYPRIS_API_KEY to require one.")
         listener = bind_listener(http).detach() if http else -1
 
         private = self.engine and self.frontends and link.engine is None
@@ -65,3 +132,12 @@ class Services:
             )
         finally:
             remove_temporary_folder(endpoint)  # The engine does this too, unless it was killed.
+
+
+def run_from_file(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    parser.usage = "%(prog)s FILE [options]"
+    if words[:1] not in (["-h"], ["--help"]):
+        if not words or words[0].startswith("-"):
+            raise StartupError("give the file first, as in: cypris yaml config.yaml --port 8000")
+        words = ["--config", *words]
+    return Services(engine=True, frontends=True)(parser, words)

@@ -1,0 +1,22 @@
+"""`cypris run-batch`."""
+
+import argparse
+
+from cypris.cli.flags import read_group
+from cypris.cli.serve import ENGINE_GROUPS, parse, read_engine_options
+from cypris_proto.config import BatchConfig, LogConfig
+from cypris_proto.process import configure_logging
+
+
+def run_batch(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    arguments = parse(parser, words, [BatchConfig, *ENGINE_GROUPS, LogConfig])
+    options, level = read_group(arguments, BatchConfig), read_group(arguments, LogConfig).logging_level
+    configure_logging("cypris", level)
+    arguments.disable_log_stats = arguments.disable_log_stats or "true"  # The progress bar has the figures.
+    model, engine, parallel = read_engine_options(arguments)
+    from cypris.offline.batch import run
+    from cypris.offline.engine import LocalEngine
+
+    return run.run_batch(
+        options, model, lambda: LocalEngine(level, model, engine, parallel), loud=level in ("debug", "info")
+    )

@@ -1,0 +1,1 @@
+"""OpenAI's batch files, in and out."""

@@ -1,0 +1,137 @@
+"""An engine process that belongs to this program, and the thread whose event loop talks to it.
+
+The program's own threads only wait, so its signal handlers, and any event loop that it runs, are left alone.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from cypris.engine_client import EngineClient
+from cypris.errors import EngineDownError
+from cypris_proto.config import EngineConfig, LogLevel, ModelConfig, ParallelConfig
+from cypris_proto.launch import EngineLaunch
+from cypris_proto.process import STOP_SECONDS, Child, stop_children
+from cypris_proto.zmq_link import remove_temporary_folder, temporary_endpoint
+
+TICK_SECONDS = 0.1
+
+_children: weakref.WeakSet[Child] = weakref.WeakSet()
+
+
+class EngineError(RuntimeError):
+    """The engine could not start, has stopped, or failed on a prompt. The message has the cause."""
+
+
+class LocalEngine:
+    def __init__(self, level: LogLevel, model: ModelConfig, engine: EngineConfig, parallel: ParallelConfig) -> None:
+        """Returns when the model is ready."""
+        self.rows = engine.max_num_seqs
+        self._owner, self._endpoint = os.getpid(), temporary_endpoint()
+        self.client = EngineClient(self._endpoint)
+        self._loop, self._closing = asyncio.SelectorEventLoop(), asyncio.Event()
+        self._end: concurrent.futures.Future[str] = concurrent.futures.Future()  # Its cause, once all is cleaned up.
+        self._child = Child("engine", "cypris_engine", EngineLaunch(level, model, engine, parallel, self._endpoint))
+        _children.add(self._child)
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self.client.close)
+        self._cleanup.callback(remove_temporary_folder, self._endpoint)
+        self._cleanup.callback(stop_children, [self._child])
+        self._thread = threading.Thread(target=self._live, name="cypris", daemon=True)
+        self._thread.start()
+        try:
+            self.run(self._meet())
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, work: Coroutine[Any, Any, None], tick: Callable[[], None] = lambda: None) -> None:
+        """Do the work on the engine's thread, calling `tick` on this one meanwhile. Any exception cancels it."""
+        with contextlib.suppress(EngineDownError, concurrent.futures.CancelledError):
+            if task := self._submit(work):
+                try:
+                    both: list[concurrent.futures.Future[Any]] = [task, self._end]
+                    while not concurrent.futures.wait(both, TICK_SECONDS, concurrent.futures.FIRST_COMPLETED).done:
+                        tick()
+                    if task.done():
+                        return task.result()
+                finally:
+                    task.cancel()
+        if not concurrent.futures.wait([self._end], 2 * STOP_SECONDS).done:  # The link ends before the process does.
+            self.close()
+        raise EngineError(self._end.result())
+
+    def require_alive(self) -> None:
+        if os.getpid() != self._owner:
+            raise EngineError("the engine belongs to the process that started it, and this is a fork of that one")
+        if self._end.done():
+            raise EngineError(self._end.result())
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._closing.set)
+        if threading.current_thread() is not self._thread:  # The garbage collector calls this on any thread.
+            self._thread.join()
+
+    def _submit(self, work: Coroutine[Any, Any, None]) -> concurrent.futures.Future[None] | None:
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+        except RuntimeError:  # The loop has closed.
+            work.close()
+            return None
+
+    async def _meet(self) -> None:
+        await self.client.welcomed.wait()
+        self.model = self.client.require_model()
+        self._cleanup.callback(self.model.prompts.template.close)
+        self._cleanup.callback(self.model.grammars.close)
+
+    def _live(self) -> None:
+        cause = "the engine was closed"
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                cause = runner.run(self._first_of_death_and_closing()) or cause
+        except Exception as error:
+            cause = f"the link to the engine failed: {type(error).__name__}: {error}"
+        finally:
+            self._cleanup.close()
+            self._end.set_result(cause)
+
+    async def _first_of_death_and_closing(self) -> str | None:
+        death = asyncio.create_task(self._await_death())
+        await asyncio.wait([death, asyncio.create_task(self._closing.wait())], return_when=asyncio.FIRST_COMPLETED)
+        self.client.drop("the engine has stopped")  # While the link is still open.
+        return death.result() if death.done() else None
+
+    async def _await_death(self) -> str:
+        if await self._next_report() is not None:
+            link, silence = asyncio.create_task(self.client.run()), asyncio.create_task(self._next_report())
+            await asyncio.wait([link, silence], return_when=asyncio.FIRST_COMPLETED)
+            # A dying engine takes its socket's folder along, which the link then fails on.
+            if link.done() and (error := link.exception()) and (await asyncio.wait([silence], timeout=STOP_SECONDS))[1]:
+                raise error
+        return self._child.last_words or self._child.obituary()
+
+    async def _next_report(self) -> str | None:
+        readable = asyncio.Event()
+        self._loop.add_reader(descriptor := self._child.fileno(), readable.set)
+        try:
+            await readable.wait()
+        finally:
+            self._loop.remove_reader(descriptor)
+        return self._child.read_report()
+
+
+def _disown_children() -> None:
+    for child in _children:
+        child.disown()
+
+
+os.register_at_fork(after_in_child=_disown_children)

@@ -1,0 +1,1 @@
+"""Terminal clients for a running server."""
