@@ -5,8 +5,10 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Two files at a time. torch's idle threads would otherwise spin on the cores that the other needs.
+SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: up install test test-slow test-formats test-gpu lint tiles options-page chart
+.PHONY: up install test test-slow test-formats test-clients test-gpu lint tiles options-page chart
 
 up: $(INSTALLED)  ## Serve MODEL on PORT
 	@exec $(BIN)/cypris run "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -20,13 +22,16 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@touch $@
 
 test: $(INSTALLED)  ## The quick CPU suite
-	$(BIN)/pytest -m 'not gpu and not slow and not formats'
+	$(SIDE_BY_SIDE) -m 'not gpu and not slow and not formats and not clients'
 
-test-slow: $(INSTALLED)  ## Packaging, and compiling the kernels for each card
-	$(BIN)/pytest -m slow
+test-slow: $(INSTALLED)  ## Packaging, Ray, failing ranks, and compiling the kernels for each card
+	$(SIDE_BY_SIDE) -m slow
 
 test-formats: $(INSTALLED)  ## Each checkpoint format against its own tool, which is installed into .tools
 	$(BIN)/pytest -m formats tests/formats
+
+test-clients: $(INSTALLED)  ## Real clients against a real server. The page's tests need Chromium
+	$(BIN)/pytest -m clients tests/system
 
 test-gpu: $(INSTALLED)  ## Kernels, models and graphs on a CUDA card
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA card was found")'

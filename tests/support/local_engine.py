@@ -4,16 +4,18 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import torch
+from msgspec.structs import replace
 
 from cypris_engine.kv_cache import KVCache
 from cypris_engine.lookahead import MOST_STEPS
 from cypris_engine.request import Request
 from cypris_engine.scheduler import Scheduler
-from cypris_proto.config import ModelConfig
+from cypris_proto.config import ParallelConfig
 from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import TokenRequest
-from cypris_workers.loader import Loader
-from cypris_workers.worker import start_runner
+from cypris_workers.runner.start import load_runner
+from tests.support.loaded import describe, open_loader
+from tests.support.threaded_ranks import ThreadedRanks
 
 SMALL = Sizes(max_model_len=256, rows=4, step_tokens=48, page_size=16, pages=128)
 
@@ -24,6 +26,8 @@ class Result:
     scores: list = field(default_factory=list)
     finish: str | None = None
     cached_tokens: int = 0
+    error: str | None = None
+    mus: list = field(default_factory=list)
 
     def errors_against(self, logprobs):
         """Our reported logprobs minus the reference's, for the scored tokens and their alternatives."""
@@ -33,12 +37,24 @@ class Result:
 
 
 class LocalEngine:
-    def __init__(self, folder, sizes=SMALL, graphs=True, **options):
-        loader = Loader(ModelConfig(model=str(folder), **options))
-        self.description = loader.describe()
-        self.runner = start_runner(loader, sizes, graphs=graphs)
+    def __init__(self, folder, sizes=SMALL, graphs=True, peers=None, **options):
+        loader = open_loader(folder, peers, enforce_eager=not graphs, **options)
+        sizes = self._schedule_for([loader], sizes)
+        self.runner = load_runner(loader, sizes)
+        self.runner.warm_up()
         self.model = self.runner._model
-        self.scheduler = Scheduler(sizes, KVCache(sizes.pages, sizes.page_size, self.description.layer_groups))
+
+    def _schedule_for(self, loaders, sizes):
+        """Returns the sizes, with those that the model decides."""
+        described = list(map(describe, loaders))
+        self.description = replace(described[0], ranks=[each.ranks[0] for each in described])
+        sizes = replace(sizes, state_pages=self.description.state_pages(sizes.page_size))
+        self.scheduler = Scheduler(sizes, KVCache(sizes, self.description.layer_groups))
+        return sizes
+
+    def start(self, step):
+        """Returns a function that waits for the result."""
+        return self.runner.run(step).wait
 
     def generate(self, prompts, max_tokens, sampling):
         """`sampling` is one for all prompts, or a list."""
@@ -48,11 +64,32 @@ class LocalEngine:
         results, under_way = [Result(list(prompt)) for prompt in prompts], deque()
         while True:
             while len(under_way) < MOST_STEPS and (step := self.scheduler.schedule()):
-                under_way.append(self.runner.run(step))
+                under_way.append(self.start(step))
             if not under_way:
                 return results
-            for _, output in self.scheduler.update(under_way.popleft().wait()):
+            for _, output in self.scheduler.update(under_way.popleft()()):
                 result = results[output.id]
                 result.tokens += output.tokens
                 result.scores += (output.prompt_scores or []) + (output.scores or [])
-                result.finish, result.cached_tokens = output.finish, output.cached_tokens
+                result.mus += output.mirostat_mus or []
+                result.finish, result.error, result.cached_tokens = output.finish, output.error, output.cached_tokens
+
+
+class RanksEngine(LocalEngine):
+    def __init__(self, folder, tensor, stages=1, layers=None, sizes=SMALL, **options):
+        config = ParallelConfig(tensor_parallel_size=tensor, pipeline_parallel_size=stages, pipeline_layers=layers)
+        self._ranks, self._sampling_rank, sizes = (
+            ThreadedRanks(config),
+            config.sampling_rank,
+            replace(sizes, stages=stages),
+        )
+        loaders = [open_loader(folder, peers, **options) for peers in self._ranks.peers]
+        sizes = self._schedule_for(loaders, sizes)
+        self.runners = [load_runner(loader, sizes) for loader in loaders]
+        for warmed in self._ranks.start([runner.warm_up for runner in self.runners]):
+            warmed.result()
+        self.model = self.runners[0]._model
+
+    def start(self, step):
+        results = self._ranks.start([lambda runner=runner: runner.run(step).wait() for runner in self.runners])
+        return lambda: [result.result() for result in results][self._sampling_rank]

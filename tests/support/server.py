@@ -19,7 +19,9 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 CYPRIS = (sys.executable, "-m", "cypris")
+OWN_VARIABLES = ("CYPRIS_", "TRITON_", "RAY_", "GLOO_")
 START_SECONDS = 300  # The first start downloads the model.
+ENDLESS = {"max_tokens": 30000, "ignore_eos": True}
 
 
 def eventually(condition, seconds=20):
@@ -37,11 +39,26 @@ def is_alive(process):
     return False
 
 
+def assert_nothing_is_left(service, tree):
+    eventually(lambda: service.process.poll() is not None and not any(map(is_alive, tree)), 15)
+    assert not list(service.temporary.glob("cypris*"))
+
+
+def listening_hosts(processes):
+    sockets = [each for process in processes for each in process.net_connections("tcp")]
+    return {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
+def fault(rank, function, action):
+    """The variables for tests/support/faults."""
+    return {"PYTHONPATH": str(Path(__file__).with_name("faults")), "FAULT": f"{rank} {function} {action}"}
+
+
 class Service:
     def __init__(self, *words, command=CYPRIS, cwd=None, **variables):
         self.temporary = Path(tempfile.mkdtemp(prefix="t"))  # Short, since a socket's path is limited.
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (closed on exit)
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(("CYPRIS_", "TRITON_"))}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(OWN_VARIABLES)}
         environment |= {"CYPRIS_DEVICE": "cpu", "CYPRIS_PORT": "0", "TMPDIR": str(self.temporary), **variables}
         self.process = psutil.Popen(
             [*command, *map(str, words)],

@@ -154,7 +154,7 @@ BAD_COMPLETIONS = [
     ("max_tokens", "many"),
     ("n", 0),
     ("n", 10**9),
-    ("best_of", 3),
+    ("best_of", 0),
     ("temperature", -1),
     ("temperature", 1e300),
     ("top_p", 1.5),
@@ -169,7 +169,7 @@ BAD_COMPLETIONS = [
     ("stop_token_ids", [2**70]),
     ("stream", "yes"),
     ("suffix", "end"),
-    ("dry_multiplier", 0.8),
+    ("guided_regex", "a("),
 ]
 BAD_MESSAGES = [
     ("messages", []),

@@ -25,10 +25,10 @@ TEXTS = [
 ]
 PRINT_GROWTH = r"""
 import re, sys
-from cypris_workers.loader import Loader, ModelConfig
+from tests.support.loaded import open_loader
 def memory(name):
     return 1024 * int(re.search(name + r":\s+(\d+)", open("/proc/self/status").read())[1])
-loader = Loader(ModelConfig(model=sys.argv[1], device="cpu"))
+loader = open_loader(sys.argv[1], device="cpu")
 before = memory("VmRSS")
 loader.allocate(), loader.fill()
 print(memory("VmHWM") - before)

@@ -41,5 +41,6 @@ def test_an_installed_copy_serves_a_request(way, source, programs, tiny, tmp_pat
 
     with Server("run", tiny, command=[programs / "cypris"], cwd=tmp_path, PYTHONPATH="") as server:
         assert server.chat("Hello", max_tokens=5, ignore_eos=True).usage.completion_tokens == 5
+        assert [server.send(path)[0] for path in ("/", "/playground/main.js", "/playground/style.css")] == [200] * 3
     for name in ("tiles.json", "cpu/matmul.c", "cpu/vectors.h"):
         assert list(programs.parent.glob(f"lib/*/site-packages/cypris_kernels/{name}"))

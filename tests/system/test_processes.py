@@ -11,15 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.server import CYPRIS, Server, Service, eventually, is_alive
+from tests.support.server import CYPRIS, ENDLESS, Server, Service, assert_nothing_is_left, eventually
 
-ENDLESS = {"max_tokens": 30000, "ignore_eos": True}
 KEY = "a secret of some length"
-
-
-def assert_nothing_is_left(service, tree):
-    eventually(lambda: service.process.poll() is not None and not any(map(is_alive, tree)), 15)
-    assert not list(service.temporary.glob("cypris*"))
 
 
 def test_control_c_ends_open_requests_and_leaves_nothing(tiny):
@@ -28,7 +22,7 @@ def test_control_c_ends_open_requests_and_leaves_nothing(tiny):
         curl = shlex.split(re.search(r"curl .*", server.log)[0])
         assert server.send(curl[1].removeprefix(server.url), curl[-1].encode())[2]["choices"]
         tree, stream = server.tree(), server.complete("Hi", stream=True, **ENDLESS)
-        assert len(tree) == 5
+        assert len(tree) == 7  # Each frontend has a process for the chat template.
         server.press_control_c()
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
@@ -85,6 +79,7 @@ def test_a_frontend_apart_waits_for_its_engine_and_outlives_it(tiny, tmp_path):
     frontend.wait_for("Waiting for the engine")
     with Service("engine", tiny, *link) as engine, frontend:
         text = frontend.complete("Hi", seed=1).choices[0].text
+        assert len(frontend.running("cypris.text.template_process")) == 1
         with Service("engine", tiny, *link) as rival:
             rival.wait_for("another engine is listening")
         stream = frontend.complete("Hi", stream=True, **ENDLESS)
@@ -93,8 +88,10 @@ def test_a_frontend_apart_waits_for_its_engine_and_outlives_it(tiny, tmp_path):
             list(stream)
         assert frontend.send("/health")[0] == frontend.send("/v1/completions", {"prompt": "Hi"})[0] == 503
         assert (engine.process.wait(15), list(tmp_path.iterdir())) == (0, [])
+        assert not frontend.running("cypris.text.template_process")
         with Service("engine", tiny, *link):
             frontend.wait_for("The engine is back")
+            eventually(lambda: len(frontend.running("cypris.text.template_process")) == 1)
             assert frontend.complete("Hi", seed=1).choices[0].text == text
 
 
@@ -118,7 +115,7 @@ def test_over_tcp_only_frontends_with_the_key_are_served_and_a_dead_ones_request
     ("words", "cause"),
     [
         (["./no-such-folder"], "no-such-folder does not exist"),
-        (["TINY", "--max-model-len", "32000", "--cpu-kvcache-space", "0.001"], r"or use --max-model-len 2096\."),
+        (["TINY", "--max-model-len", "32000", "--cpu-kvcache-space", "0.001"], r"fits:\n +--max-model-len 2096\n"),
         (["TINY", "--ssl-certfile", "/no/such.pem"], "cannot load --ssl-certfile"),
         (["TINY", "--port", "BUSY"], "cannot listen on 127.0.0.1"),
     ],

@@ -73,6 +73,15 @@ def test_among_sixteen_others(server):
     check_together(server, [*OTHERS[:8], PROMPT, *OTHERS[8:]])
 
 
+def test_a_reply_goes_on_where_every_token_that_starts_with_a_space_is_barred(server):
+    fields = {"banned_strings": ["capital of "], "temperature": 0, "ignore_eos": True}
+    for max_tokens in (3, 8):  # The third token is the one that is drawn again.
+        reply = server.complete("Paris is the", max_tokens=max_tokens, **fields)
+        (choice,) = reply.choices
+        assert (reply.usage.completion_tokens, choice.finish_reason) == (max_tokens, "length")
+        assert choice.text.startswith(" capital of") and "capital of " not in choice.text
+
+
 def test_with_a_tiny_prefill_chunk():
     with Server("serve", "--model", SMOL, "--dtype", "float32", "--max-num-batched-tokens", 5) as server:
         check(server, PROMPT)
