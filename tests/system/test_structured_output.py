@@ -105,6 +105,16 @@ def test_a_banned_phrase_is_avoided_within_the_grammar_or_else_refused(server):
             one(server, guided_choice=[" aaaabc"], banned_strings=[phrase])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_phrase_that_the_frontend_finds_unavoidable_fails_the_request(server, stream):
+    """There are more words than retries, so the refusal comes when the choice has no request open."""
+    words = list(range(258, 298))
+    spelled = [server.send("/detokenize", {"tokens": [258, word]})[2]["prompt"] for word in words]
+    fields = {"allowed_token_ids": words, "logit_bias": {258: 100}, "bad_words": spelled}
+    with pytest.raises(openai.APIError, match="the grammar leaves no way around"):
+        list(server.complete("Hi", guided_regex="( [a-z]{4}){3}", stream=stream, **fields))
+
+
 def test_a_grammar_that_is_costly_to_follow_is_the_requests_own_fault(server):
     with pytest.raises(openai.BadRequestError, match="too costly to follow"):
         one(server, guided_grammar=COSTLY_TO_FOLLOW)

@@ -86,7 +86,7 @@ class Generation:
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
         """A reader that has fallen behind gets all that has piled up in one batch."""
-        while self._link.readers:
+        while self._link.readers or self._link.series:  # A series that fails between its requests has no reader.
             deltas = await self._link.read()
             if self._contests:
                 deltas = self._winners(deltas)
