@@ -168,6 +168,8 @@ def test_what_is_not_a_call_loses_no_text(chats, name):
         ("hermes", '<tool_call>{"arguments":{"city":"a\\nb"},"name":"weather"}</tool_call>'),
         ("hermes", '<tool_call>\n{"name": "weather", "arguments": "{\\"city\\": \\"a\\\\nb\\"}"}\n</tool_call>'),
         ("hermes", '<tool_call>\n{\n  "name": "weather",\n  "arguments": {"city": "a\nb"}\n'),
+        ("hermes", '<tool_call>{"name":"weather","arguments":{"city":"a\\nb"},"type":"function"}</tool_call>'),
+        ("llama", '{"name": "weather", "parameters": {"city": "a\\nb"}, "type": "function", "id": "1"}'),
         ("qwen_xml", "<function=weather>\n<parameter=city>a\nb</parameter></function>\n</tool_call>"),
         ("llama", '<|python_tag|>{"type": "function", "name": "weather", "parameters": {"city": "a\\nb"}}'),
         ("mistral", '[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "a\\nb"}'),

@@ -75,8 +75,8 @@ class CallReader:
         return True
 
     def _rest_of_object(self) -> Wait[None]:
-        """Mistral's older models add an id, when the call has long been announced under another."""
-        if (yield from self._scan.accept(', "id":')):
+        """A type may come last. So does the id of Mistral's older models, when the call is known by another."""
+        while (yield from self._scan.accept(', "id":')) or (yield from self._scan.accept(', "type":')):
             yield from self._value()
         yield from self._scan.accept("}")
 
