@@ -52,6 +52,14 @@ def test_gemma_3_beside_a_vision_tower_with_the_keys_of_transformers_4(rename, t
     assert engine.description.default_length == 131072
 
 
+@pytest.mark.parametrize("count", [1, 99])
+def test_layer_types_must_name_each_layer(count, tmp_path):
+    write_case(tmp_path, "gemma 2")
+    edit_json(tmp_path / "config.json", layer_types=["full_attention"] * count)
+    with pytest.raises(StartupError, match=f"{count} layer_types, but num_hidden_layers is"):
+        open_loader(tmp_path, load_format="dummy")
+
+
 def test_gemma_in_float16_runs_in_bfloat16_unless_told_otherwise(tmp_path):
     write_case(tmp_path, "gemma 2")
     edit_json(tmp_path / "config.json", dtype="float16")

@@ -101,6 +101,10 @@ class Native(Struct, kw_only=True):
         return [None] * self.num_hidden_layers
 
     def windows_by_type(self, layer_types: list[str], window: int | None) -> list[int | None]:
+        if (count := len(layer_types)) != self.num_hidden_layers:
+            raise StartupError(
+                f"config.json has {count} layer_types, but num_hidden_layers is {self.num_hidden_layers}"
+            )
         if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
             raise StartupError(f"config.json has the layer type {min(unknown)!r}, which this family does not support")
         return [window if kind == "sliding_attention" else None for kind in layer_types]
