@@ -213,16 +213,20 @@ def test_experts_that_transformers_5_stacked(family, tmp_path):
     assert same_weights(weights_of(load(tmp_path)[1]), expected)
 
 
-def test_stacks_of_fp8_blocks(tmp_path):
+@pytest.mark.parametrize("divides", [False, True])
+def test_stacks_of_fp8_blocks(divides, tmp_path):
+    settings = BLOCKS | ({"weight_scale_semantics": "inverse"} if divides else {})
     write_family(tmp_path, "qwen3-moe")
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     packed = dict(plain)
     for name in [name for name in plain if name.endswith("_proj")]:
         parts, weights = zip(*(eight_bits(FP8, (128, 32))(*each.shape) for each in plain[name]), strict=True)
         packed[name] = torch.stack([each["weight"] for each in parts])
-        packed[f"{name}_scale_inv"] = torch.stack([each["weight_scale"] for each in parts])
+        scales = torch.stack([each["weight_scale"] for each in parts])
+        packed[f"{name}_scale_inv"] = 1 / scales.float() if divides else scales
         plain[name] = torch.stack(weights)
-    assert kinds_of(assert_matches_whole_and_split(tmp_path, rewrite(tmp_path, plain, packed, BLOCKS))) == [Packed] * 2
+    reference = rewrite(tmp_path, plain, packed, settings)
+    assert kinds_of(assert_matches_whole_and_split(tmp_path, reference)) == [Packed] * 2
 
 
 @pytest.mark.parametrize(("method", "error"), [("fp8", 0.03), ("bitsandbytes", 0.1)])

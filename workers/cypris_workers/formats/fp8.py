@@ -10,7 +10,7 @@ from cypris_workers.checkpoint.stored import Stored
 from cypris_workers.formats.columns import arrange_evenly
 from cypris_workers.formats.layer import SCALE_TYPES, Layer
 from cypris_workers.formats.quantized import Quantized
-from cypris_workers.formats.scaled import scaled_matrix, take_grid
+from cypris_workers.formats.scaled import block_sides, scaled_matrix, take_grid
 
 FP8 = torch.float8_e4m3fn
 FBGEMM_PEAK = 1200.0  # Its bound, where the config gives none.
@@ -27,10 +27,7 @@ def describe(layer: Layer) -> Quantized:
     block = layer.settings.get("weight_block_size")
     inverse = layer.has_any("weight_scale_inv") or (block and not layer.has_any("weight_scale"))
     grid = take_grid(layer, "weight_scale_inv" if inverse else "weight_scale", block)
-    # Despite its name, weight_scale_inv multiplies too, except in GPTQModel's files, which say so.
-    if layer.settings.get("weight_scale_semantics") == "inverse":
-        divisors = grid.scales
-        grid = replace(grid, scales=replace(divisors, dtype=torch.float32, read=lambda: 1 / divisors.read().float()))
+    grid = replace(grid, scales=_as_factors(layer, grid.scales))
     return scaled_matrix(layer, "FP8", weight, 8, grid, peak=_activation_peak(layer))
 
 
@@ -38,10 +35,9 @@ def describe_stack(layer: Layer, stack: str, count: int) -> Quantized:
     """As transformers 5 holds experts. Each has a grid of scales of its own."""
     rows = layer.rows // count
     weight = layer.take(stack, [FP8], (count, rows, layer.inputs))
-    scales = layer.take(f"{stack}_scale_inv", SCALE_TYPES, (count, None, None))
+    scales = _as_factors(layer, layer.take(f"{stack}_scale_inv", SCALE_TYPES, (count, None, None)))
     layer.drop(f"{stack}_activation_scale")
-    block = layer.settings.get("weight_block_size")
-    height, width = block if isinstance(block, list) and len(block) == 2 else (None, None)
+    height, width = block_sides(layer.settings.get("weight_block_size"))
     height = layer.run_length(scales, rows, scales.shape[1], height)
 
     def read(piece: slice, device: torch.device) -> Unpacked:
@@ -66,6 +62,13 @@ def quantize(layer: Layer, weight: Stored) -> Quantized:
     peak = math.inf if columns.order is None else None
     layout = {"bits": 8, "scale_dtype": torch.float32, "kind": "float8", "activation_peak": peak}
     return layer.matrix("FP8 (quantized while loading)", weight, columns, read, **layout)
+
+
+def _as_factors(layer: Layer, scales: Stored) -> Stored:
+    """Despite its name, weight_scale_inv multiplies too, except in GPTQModel's files, which say so."""
+    if layer.settings.get("weight_scale_semantics") != "inverse":
+        return scales
+    return replace(scales, dtype=torch.float32, read=lambda: 1 / scales.read().float())
 
 
 def _activation_peak(layer: Layer) -> float | None:

@@ -1,6 +1,6 @@
 """What FP8 and compressed-tensors share: codes stored by output, under a grid of scales of any coarseness."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -29,11 +29,15 @@ class Grid:
         return values.reshape(self.shape)[torch.arange(rows.start, rows.stop) // self.height].to(device)
 
 
+def block_sides(block: object) -> Sequence[int | None]:
+    return block if isinstance(block, list | tuple) and len(block) == 2 else (None, None)
+
+
 def take_grid(layer: Layer, suffix: str, block: object, index: str | None = None) -> Grid:
     """`block` is the config's word on the outputs and inputs that share a scale."""
     scales = layer.take(suffix, SCALE_TYPES, (), (1,), (layer.rows,), (None, None))
     lines, groups = (*scales.shape, 1, 1)[:2]
-    height, width = block if isinstance(block, list | tuple) and len(block) == 2 else (None, None)
+    height, width = block_sides(block)
     # Stored input scales are of no use: activations are not rounded at all, or else by each token's own peak.
     layer.drop("input_scale", "input_zero_point", "input_scale_ub", "activation_scale", "act_scale")
     height = layer.run_length(scales, layer.rows, lines, 1 if lines == layer.rows else height)
