@@ -4,6 +4,8 @@ import dataclasses
 
 from msgspec.structs import replace
 
+from cypris.calls.grammar import reply_grammar
+from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
 from cypris.generation.bans import banned_phrases, with_bans
 from cypris.generation.beams import MOST_STOP_TOKENS, WIDEST_SEARCH
@@ -12,7 +14,6 @@ from cypris.generation.fields import SamplingBody
 from cypris.generation.order import stage_order
 from cypris.generation.request import Beams, GenerationRequest
 from cypris.generation.samplers import samplers
-from cypris.grammar import Wrapper
 from cypris.served_model import ServedModel
 from cypris_proto.sampling import Sampling
 
@@ -32,16 +33,19 @@ def lower(
     temperature: float = 1.0,
     logprobs: int | None = None,
     prompt_logprobs: int | None = None,
-    wrap: Wrapper | None = None,
+    layout: Layout | None = None,
 ) -> GenerationRequest:
-    """`temperature` is the route's default. `wrap` puts reasoning and calls around the answer's constraint, if any."""
+    """`temperature` is the route's default. A `layout` puts reasoning and calls around the answer's constraint."""
     stop = _stops(body)
     stop_tokens = model.prompts.check_ids("stop_token_ids", body.stop_token_ids)
     defaults = {} if body.use_beam_search else {"temperature": temperature} | model.sampling_defaults
     sampling, phrases = samplers(body, model, defaults), banned_phrases(body, model)
     _check_width(body, sampling)
-    answer, sequences = answer_constraint(body), len(prompts) * (body.best_of or body.n)
-    if constraint := wrap(answer) if wrap else answer:
+    constraint, sequences = answer_constraint(body), len(prompts) * (body.best_of or body.n)
+    if layout:
+        layout = dataclasses.replace(layout, constrained=constraint is not None)
+        constraint = reply_grammar(layout, model.chat.controls, model.grammars, constraint)
+    if constraint:
         sampling = replace(sampling, grammar=checked_grammar(constraint, body, model, sequences))
     sampling = with_bans(sampling, body, model, phrases, sequences)
     request = GenerationRequest(
@@ -61,6 +65,7 @@ def lower(
         skip_special_tokens=body.skip_special_tokens,
         phrases=phrases,
         cache_salt=body.cache_salt,
+        layout=layout,
     )
     if request.beams and max_tokens is None:
         return dataclasses.replace(request, max_tokens=max(request.beam_room(), 1))

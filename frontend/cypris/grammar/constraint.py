@@ -13,7 +13,6 @@ A grammar need not name the end tokens: they are allowed wherever it is complete
 import functools
 import hashlib
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,9 +45,6 @@ class Constraint:
             for name, one in self.closure().items()
         ]
         return msgspec.json.encode({"grammars": grammars}).decode()
-
-
-Wrapper = Callable[[Constraint | None], Constraint | None]  # From the answer's constraint to the whole output's.
 
 
 def lark(source: str, field: str, *parts: Constraint) -> Constraint:

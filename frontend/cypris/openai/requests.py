@@ -1,14 +1,10 @@
 """From a request body to the internal request."""
 
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from cypris.calls.grammar import reply_grammar
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest, check_choice_count
-from cypris.generation.constraints import answer_constraint
 from cypris.generation.lowering import lower
 from cypris.openai.messages import plain_message
 from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody
@@ -41,12 +37,12 @@ def completion_request(body: CompletionBody, model: ServedModel, layout: Layout 
     top = None if body.logprobs is False else _check_top("logprobs", int(body.logprobs), model)
     tops = [count for count in (top if body.echo else None, _prompt_top(body, model)) if count is not None]
     _check_streaming(body)
-    return _lower(
+    return lower(
         body,
         model,
         prompts,
         "prompt",
-        layout,
+        layout=layout,
         max_tokens=body.max_tokens,
         logprobs=top,
         prompt_logprobs=max(tops, default=None),
@@ -62,12 +58,12 @@ def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
         top = _check_top("logprobs", body.logprobs, model)
     _check_streaming(body)
     prompt = chat_prompt(body, body.messages, model)
-    return _lower(
+    return lower(
         body,
         model,
         [prompt],
         "messages",
-        chat_layout(body, prompt, model),
+        layout=chat_layout(body, prompt, model),
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         temperature=CHAT_TEMPERATURE,
         logprobs=top if body.logprobs else None,
@@ -93,21 +89,6 @@ def chat_layout(body: ChatBody, prompt: list[int], model: ServedModel) -> Layout
 
 def opens_a_turn(body: ChatBody | TokenizeBody) -> bool:
     return body.add_generation_prompt is not False and not body.continue_final_message
-
-
-def _lower(
-    body: GenerationBody,
-    model: ServedModel,
-    prompts: list[list[int]],
-    field: str,
-    layout: Layout | None,
-    **options: Any,
-) -> GenerationRequest:
-    if layout is None:
-        return lower(body, model, prompts, field, **options)
-    layout = replace(layout, constrained=answer_constraint(body) is not None)
-    wrap = partial(reply_grammar, layout, model.chat.controls, model.grammars)
-    return replace(lower(body, model, prompts, field, wrap=wrap, **options), layout=layout)
 
 
 def _check_streaming(body: GenerationBody) -> None:
