@@ -86,6 +86,16 @@ def has_layer(stored: Collection[str], layer: str) -> bool:
     return any(f"{layer}.{codes}" in stored for codes in CODES)
 
 
+def changed(key: str, stored: tuple[int, ...], shape: tuple[int, ...], undo: Callable[[Tensor], Tensor]) -> Source:
+    """For a tensor whose values or shape the checkpoint has changed."""
+
+    def take(whole: Weight) -> Weight:
+        plain = unpacked(whole)
+        return replace(plain, shape=shape, read=lambda: undo(plain.read()))
+
+    return Source(key, stored, take)
+
+
 def transposed(source: Source) -> Source:
     """For a matrix that is stored as [inputs, outputs], or a stack of plain ones."""
 
@@ -108,4 +118,4 @@ def unpacked(weight: Weight) -> Stored:
         weight.fill(packed := Packed.empty(weight.layout, weight.rows, weight.order, CPU))
         return dequantize_reference(packed)
 
-    return Stored(weight.path, weight.key, weight.shape, torch.float32, read)
+    return Stored(weight.path, weight.key, weight.shape, torch.float32, read, computed=True)

@@ -24,7 +24,8 @@ class Stored:
     key: str  # Its name in the file.
     shape: tuple[int, ...]
     dtype: torch.dtype
-    read: Callable[[], Tensor]  # On the CPU. It is called again for each piece, so it should only map the file.
+    read: Callable[[], Tensor]  # On the CPU. It is called again for each piece, unless it is `computed`.
+    computed: bool = False  # A read makes all of it, where others only map the file.
 
     def __str__(self) -> str:
         return f"{self.key} in {self.path.name}"
@@ -34,7 +35,7 @@ class Stored:
         return self.read().numpy().tobytes()
 
     def fill(self, target: Tensor) -> None:
-        at_once = max(1, COPIED_AT_ONCE // math.prod(self.shape[1:]))
+        at_once = max(1, len(target) if self.computed else COPIED_AT_ONCE // math.prod(self.shape[1:]))
         for first in range(0, len(target), at_once):
             target[first : first + at_once].copy_(self.read()[first : first + at_once])
 

@@ -1,14 +1,12 @@
 """Where a GGUF file has each of a model's tensors, and how to undo what llama.cpp's converter did to it."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-
-from torch import Tensor
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from cypris_workers.checkpoint.base import Shapes
 from cypris_workers.checkpoint.gguf.header import Entry
-from cypris_workers.checkpoint.sources import EXPERTS_TENSOR, Source, Weight, joined, renamed, unpacked
+from cypris_workers.checkpoint.sources import EXPERTS_TENSOR, Source, changed, joined, renamed
 
 # Replaced in turn, in the name of any tensor.
 SPELLINGS = {
@@ -78,11 +76,11 @@ class _File:
         if source := self._joined(key):
             return source
         if key.endswith("norm.weight") and self.architecture in ADD_ONE_TO_GAINS:
-            return _changed(key, shape, shape, lambda gains: gains.float() - 1)
+            return changed(key, shape, shape, lambda gains: gains.float() - 1)
         if key.endswith(".ssm_a"):
-            return _changed(key, shape, shape, lambda rates: rates.float().neg().log())
+            return changed(key, shape, shape, lambda rates: rates.float().neg().log())
         if entry and entry.shape != shape and entry.shape == tuple(size for size in shape if size != 1):
-            return _changed(key, entry.shape, shape, lambda squeezed: squeezed.view(shape))
+            return changed(key, entry.shape, shape, lambda squeezed: squeezed.view(shape))
         return Source(key, shape)
 
     def _joined(self, key: str) -> Source | None:
@@ -96,11 +94,3 @@ class _File:
         else:
             return None
         return joined(key, self.shapes[key], whole, {each: self.shapes[f"{layer}.{each}.{kind}"][0] for each in parts})
-
-
-def _changed(key: str, stored: tuple[int, ...], shape: tuple[int, ...], undo: Callable[[Tensor], Tensor]) -> Source:
-    def take(whole: Weight) -> Weight:
-        plain = unpacked(whole)
-        return replace(plain, shape=shape, read=lambda: undo(plain.read()))
-
-    return Source(key, stored, take)

@@ -64,7 +64,7 @@ def join_expansion(key: str, shape: tuple[int, ...], heads: int, keys: Weight, v
         of_keys, of_values = (unpacked(half).read().float().view(heads, -1, half.shape[-1]) for half in (keys, values))
         return torch.cat([of_keys.mT, of_values], dim=1).view(shape)
 
-    return Stored(keys.path, key, shape, torch.float32, read)
+    return Stored(keys.path, key, shape, torch.float32, read, computed=True)
 
 
 def _form(entry: Entry) -> tuple[tuple[int, ...], torch.dtype]:

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter, rename_source_key
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.sources import CODES, EXPERT_PARTS, Source, Weight, of_experts, unpacked
+from cypris_workers.checkpoint.sources import CODES, EXPERT_PARTS, Source, changed, of_experts
 
 STALE_MASKS = (".attention.bias", ".attn.bias", ".masked_bias")
 
@@ -35,7 +34,7 @@ class Names:
         first = source.name.format(0)
         key = self._keys.get(first, first)
         if name in self._scalars:
-            return Source(key, (), _as_vector)
+            return changed(key, (), (1,), lambda scalar: scalar[None])
         return source._replace(name=".{}.".join(key.rsplit(".0.", 1)) if source.experts else key)
 
     def ignores(self, key: str) -> bool:
@@ -65,8 +64,3 @@ def _as_if_plain(stored: Collection[str]) -> list[str]:
     """A quantized layer goes by the name of its weight."""
     parts = (key.rpartition(".") for key in stored)
     return [f"{layer}.weight" if kind in CODES else f"{layer}{dot}{kind}" for layer, dot, kind in parts]
-
-
-def _as_vector(scalar: Weight) -> Weight:
-    stored = unpacked(scalar)
-    return replace(stored, shape=(1,), read=lambda: stored.read()[None])
