@@ -27,9 +27,9 @@ def measured(key: str) -> list[int] | None:
 
 
 @contextlib.contextmanager
-def trying(key: str, tile: list[int]) -> Iterator[None]:
-    """Act as if the table had this entry."""
-    read().setdefault(card.current().architecture, {})[key] = tile
+def trying(entries: Entries) -> Iterator[None]:
+    """Act as if the table had these entries."""
+    read().setdefault(card.current().architecture, {}).update(entries)
     try:
         yield
     finally:

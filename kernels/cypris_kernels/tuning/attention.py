@@ -34,7 +34,7 @@ def measure_attention() -> tile_table.Entries:
         for kernel, tiles in CANDIDATES.items():
             key, times = table_key(kernel, heads), []
             for tile in tiles:
-                with tile_table.trying(key, tile), contextlib.suppress(OutOfResources):
+                with tile_table.trying({key: tile}), contextlib.suppress(OutOfResources):
                     times.append((statistics.geometric_mean(_time(heads, *step) for step in STEPS[kernel]), tile))
             print(f"{key}: " + ", ".join(f"{tile} {time:.1f} us" for time, tile in times))
             entries[key] = min(times)[1]

@@ -54,7 +54,7 @@ class Bench:
         with contextlib.suppress(OutOfResources), compiling_only():  # Loading ends at a tile that is too large.
             for tokens, fixed, key, candidates in self._tile_trials():
                 for tile in candidates:
-                    with _table_with(fixed | {key: tile}):
+                    with tile_table.trying(fixed | {key: tile}):
                         mix_experts(self._x[0, :tokens], self._router, self._experts)
         for trial in self._tile_trials():
             self._keep_best(*trial)
@@ -70,7 +70,7 @@ class Bench:
             time = self._time(tokens, {})
             read = sum(len(route_triton(x, self._router).experts.unique()) for x in self._x[:, :tokens]) / STEPS
             flops = 6 * tokens * self._chosen * experts.hidden * experts.width
-            with _table_with(self.entries):
+            with tile_table.trying(self.entries):
                 height = height_of(tokens, self._chosen, experts, 2)
             rates = f"{read / experts.count * self._bytes / time / 1e6:.2f} TB/s, {flops / time / 1e6:.0f} TFLOP/s"
             print(f"{tokens} tokens, {height} high: {time:.1f} us, {rates}")
@@ -97,7 +97,7 @@ class Bench:
         self.entries[key] = best if time * LEAST_GAIN < by_rule else []
 
     def _time(self, tokens: int, entries: Entries) -> float:
-        with _table_with(self.entries | entries), contextlib.suppress(OutOfResources):
+        with tile_table.trying(self.entries | entries), contextlib.suppress(OutOfResources):
             return microseconds([partial(mix_experts, x, self._router, self._experts) for x in self._x[:, :tokens]])
         return math.inf
 
@@ -121,14 +121,6 @@ def _projection(rows: int, columns: int, bits: int) -> Projection:
 
 def _plain(rows: int, columns: int) -> Tensor:
     return torch.randn(rows, columns, dtype=torch.bfloat16).mul_(columns**-0.5)
-
-
-@contextlib.contextmanager
-def _table_with(entries: Entries) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for key, entry in entries.items():
-            stack.enter_context(tile_table.trying(key, entry))
-        yield
 
 
 if __name__ == "__main__":

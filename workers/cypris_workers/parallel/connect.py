@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import Address
-from cypris_workers.parallel.peers import Links, PeerError, Peers
+from cypris_workers.parallel.peers import Links, Peers, blaming_peers
 
 # The operator's own values win.
 DEFAULTS = {
@@ -58,16 +58,12 @@ def connect(
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # torch 2.11 lacks its successor.
     # Only a backstop: the core gives up first, because it can tell who is at fault, and sees into graphs' waits too.
     timeout = timedelta(seconds=2 * peers.config.rank_timeout + 60)
-    try:
+    with blaming_peers("connecting to the other ranks"):
         store = meeting.open_store(timeout) if isinstance(meeting, Rendezvous) else _join_store(meeting, timeout)
         dist.init_process_group("gloo", store=store, rank=peers.rank, world_size=peers.config.ranks, timeout=timeout)
         peers.links = _make_links(peers, nccl, timeout)
         _try_exchanges(peers, device)
         dist.barrier()  # Ranks that share a card measure it only once all have made their contexts and buffers.
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise PeerError(f"connecting to the other ranks failed: {error}") from error
 
 
 def _join_store(address: Address, timeout: timedelta) -> Store:

@@ -80,12 +80,12 @@ class Peers:
         """Begin to copy host memory from the sampling rank to the first stage. The result waits for that."""
         work = None
         if group := self.links.feedback:
-            with _blaming_peers("the return of sampled tokens"):
+            with blaming_peers("the return of sampled tokens"):
                 work = dist.broadcast(tokens, group=group, group_src=self.width, async_op=True)
 
         def wait() -> None:
             if work:
-                with _blaming_peers("the return of sampled tokens"):
+                with blaming_peers("the return of sampled tokens"):
                     work.wait()
 
         return wait
@@ -93,14 +93,14 @@ class Peers:
     @contextlib.contextmanager
     def _exchange(self, name: str, tensor: Tensor) -> Iterator[Tensor]:
         staged = tensor if self.links.nccl else tensor.cpu()  # Outside the blame: this may raise our own card's error.
-        with _blaming_peers(name):
+        with blaming_peers(name):
             yield staged
         if staged is not tensor:
             tensor.copy_(staged)
 
 
 @contextlib.contextmanager
-def _blaming_peers(name: str) -> Iterator[None]:
+def blaming_peers(name: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
