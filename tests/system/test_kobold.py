@@ -163,10 +163,9 @@ def test_no_seed_and_several_choices(server):
 
 def test_an_order_that_parts_top_k_from_top_p_is_named(server):
     body = SEEDED | {"top_k": 9, "top_p": 0.9, "sampler_order": [6, 0, 1, 3, 4, 2, 5]}
-    named = [
-        server.send("/api/v1/generate", body | {"tfs": tfs}, OURS)[1]["x-cypris-ignored-fields"] for tfs in (1, 0.9)
-    ]
-    assert named == [None, "sampler_order"]
+    between = [{"tfs": 1}, {"tfs": 0.9}, {"no_repeat_ngram_size": 2, "sampler_order": [0, 6, 2, 1, 3, 4, 5]}]
+    named = [server.send("/api/v1/generate", body | each, OURS)[1]["x-cypris-ignored-fields"] for each in between]
+    assert named == [None, "sampler_order", "sampler_order"]
 
 
 def test_the_details_of_a_sampler_that_is_off_are_named_and_not_checked(server):

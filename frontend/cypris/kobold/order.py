@@ -39,12 +39,6 @@ def moves_top_k(order: Order, sampling: Sampling) -> bool:
     """Whether joining top-p takes top-k past a sampler that is on. Temperature does not change what it keeps."""
     if not order or not sampling.top_k or sampling.top_p == 1:
         return False
-    is_on: dict[int | str, float] = {
-        TOP_A: sampling.top_a,
-        TFS: sampling.tfs < 1 or sampling.eta_cutoff or sampling.epsilon_cutoff,
-        TYPICAL: sampling.typical_p < 1,
-        TEMPERATURE: sampling.nsigma,
-        REP_PEN: sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty,
-    }
+    busy = set(sampling.busy_stages()) - {Stage.TEMPERATURE, Stage.QUADRATIC}
     first, last = order.index(TOP_K), order.index(TOP_P)
-    return first > last or any(map(is_on.get, order[first:last]))
+    return first > last or any(busy.intersection(STAGES[sampler]) for sampler in order[first:last])
