@@ -99,8 +99,7 @@ class EngineClient:
         receivers = set(self._receivers.values())
         self.abort(list(self._receivers), "abort")
         if self._link:
-            self._link[1].prompts.template.close()
-            self._link[1].grammars.close()
+            self._link[1].close()
         self._link, self._outage = None, reason
         for receiver in receivers:
             receiver.fail(EngineDownError(reason))

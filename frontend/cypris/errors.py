@@ -10,6 +10,7 @@ class ApiError(Exception):
 class BadRequestError(ApiError):
     def __init__(self, field: str | None, problem: str, code: str | None = None) -> None:
         super().__init__(400, f"{field}: {problem}" if field else problem, field=field, code=code)
+        self.problem = problem
 
 
 class EngineDownError(ApiError):

@@ -31,6 +31,11 @@ class ServedModel:
     def resolve_name(self, asked: str | None) -> str:
         return resolve_name(self.names, asked)
 
+    def close(self) -> None:
+        """Ends the processes that render its templates and check its grammars."""
+        self.prompts.template.close()
+        self.grammars.close()
+
 
 def resolve_name(names: Sequence[str], asked: str | None) -> str:
     """The name to answer under. A request may leave it out."""

@@ -5,6 +5,8 @@ from starlette.responses import RedirectResponse
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
+from cypris.http.replies import route_path
+
 
 class EitherPrefix:
     """uvicorn takes the prefix for stripped, and puts it in front of every path. So it may be there twice."""
@@ -14,7 +16,7 @@ class EitherPrefix:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         prefix = scope["root_path"]
-        rest = scope["path"].removeprefix(prefix)
+        rest = route_path(scope)
         # A prefix such as /api is also how some routes begin, and they come first.
         if f"{rest}/".startswith(f"{prefix}/") and not self._has_route(scope):
             if rest == prefix:  # The page's links are relative, so its address has to end in a slash.

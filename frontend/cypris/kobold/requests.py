@@ -45,7 +45,7 @@ def _respelled(error: BadRequestError, sent_as: dict[str, str]) -> BadRequestErr
     name, bracket, rest = (error.field or "").partition("[")
     if name not in sent_as:
         return error
-    return BadRequestError(sent_as[name] + bracket + rest, str(error).removeprefix(f"{error.field}: "), error.code)
+    return BadRequestError(sent_as[name] + bracket + rest, error.problem, error.code)
 
 
 def _in_shared_terms(body: GenerateBody, model: ServedModel) -> GenerateBody:

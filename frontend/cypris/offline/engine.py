@@ -90,8 +90,7 @@ class LocalEngine:
     async def _meet(self) -> None:
         await self.client.welcomed.wait()
         self.model = self.client.require_model()
-        self._cleanup.callback(self.model.prompts.template.close)
-        self._cleanup.callback(self.model.grammars.close)
+        self._cleanup.callback(self.model.close)
 
     def _live(self) -> None:
         cause = "the engine was closed"

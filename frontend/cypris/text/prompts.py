@@ -9,10 +9,10 @@ import tokenizers
 from cypris.errors import BadRequestError
 from cypris.text.chat_template import ChatTemplate
 from cypris.text.markers import Markers
+from cypris.text.template_process import MOST_CHARACTERS
 from cypris.text.vocabulary import Vocabulary
 from cypris_proto.description import TextInterface
 
-MOST_CHARACTERS = 2**22
 DEEPEST_NESTING = 64
 
 Messages = list[dict[str, Any]]

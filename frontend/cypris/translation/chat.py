@@ -92,8 +92,8 @@ class Chat:
         try:
             yield
         except BadRequestError as error:
-            problem = str(error).removeprefix(f"{error.field}: ")
-            raise BadRequestError(error.field and self._clients_name(error.field), problem, error.code) from None
+            field = error.field and self._clients_name(error.field)
+            raise BadRequestError(field, error.problem, error.code) from None
 
     def _clients_name(self, path: str) -> str:
         if tool := re.match(r"tools\[(\d+)\](?:\.function)?(\.parameters)?(.*)", path):
