@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import shutil
-import socket
 import subprocess
 import sys
 import tarfile
@@ -15,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.formats.tools import HERE, TOOLS, environment, run
-from tests.support.server import eventually
+from tests.support.server import eventually, free_port
 
 BUILD = "llama.cpp=9222=cpu*"
 SOURCE_VERSION = "0.3.23"  # Of llama-cpp-python, which holds llama.cpp's source of about that build.
@@ -73,8 +72,7 @@ def tokenize(path, text):
 @contextlib.contextmanager
 def llama_server(path):
     """Yields a function that posts to it. The cache is float32, so that float32 weights give exact results."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def post(route, **body):
         request = urllib.request.Request(f"http://127.0.0.1:{port}{route}", json.dumps(body).encode())

@@ -46,6 +46,13 @@ def reference_logprobs(model, tokens):
     return model(torch.tensor([tokens[:-1]], device=model.device)).logits[0].float().log_softmax(-1).cpu()
 
 
+def greedy_logprobs(model, prompt, count):
+    """Of the tokens that transformers generates."""
+    options = {"max_new_tokens": count, "eos_token_id": None, "do_sample": False, "output_logits": True}
+    generated = model.generate(torch.tensor([prompt]), return_dict_in_generate=True, **options)
+    return torch.cat(generated.logits).log_softmax(-1).amax(-1).tolist()
+
+
 def edit_tensors(folder, changes):
     """A value of None removes its tensor."""
     tensors = load_file(path := folder / "model.safetensors") | changes

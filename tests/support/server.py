@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,11 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.02)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def is_alive(process):
@@ -150,3 +156,14 @@ class Server(Service):
         samples = [sample for family in families for sample in family.samples if sample.name == f"cypris:{name}"]
         (value,) = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
         return value
+
+
+@contextlib.contextmanager
+def two_frontends(model, folder, *engine_flags):
+    """Of one engine, which serves the model as "tiny". Both take the keys "ours" and "theirs"."""
+    link = ("--engine", f"ipc://{folder}/e")
+    frontend = ("frontend", *link, "--api-keys", "ours", "theirs")
+    engine = Service("engine", model, *link, "--served-model-name", "tiny", *engine_flags)
+    with engine, Server(*frontend) as one, Server(*frontend) as two:
+        yield one, two
+        assert "Traceback" not in one.log + two.log

@@ -1,6 +1,5 @@
 import json
 import shlex
-import socket
 import subprocess
 
 import pytest
@@ -8,13 +7,12 @@ import pytest
 from cypris_workers.random_checkpoint import write_checkpoint
 from cypris_workers.random_checkpoint.shapes import SHAPES
 from tests.support.loaded import load, open_loader, weights_of
-from tests.support.server import CYPRIS
+from tests.support.server import CYPRIS, free_port
 
 
 def test_bench_writes_a_checkpoint_then_launches_and_times_a_server(tmp_path):
     subprocess.run([*CYPRIS, "bench", "checkpoint", "tiny", tmp_path, "--format", "BF16"], check=True)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     server = shlex.join([*CYPRIS, "run", str(tmp_path), "--port", port, "--device", "cpu"])
     bench = [*CYPRIS, "bench", "cpu-batch", "--port", port]
 

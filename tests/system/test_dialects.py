@@ -9,7 +9,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from tests.support.scripted import END, TEMPLATE, named_events, saying, written_call
-from tests.support.server import Server, Service
+from tests.support.server import two_frontends
 
 CONTEXT = 2048
 PAGE = 16
@@ -28,13 +28,9 @@ RESPONSE_EVENT = TypeAdapter(openai.types.responses.ResponseStreamEvent)
 
 @pytest.fixture(scope="module")
 def frontends(tiny, tmp_path_factory):
-    link = ("--engine", f"ipc://{tmp_path_factory.mktemp('d')}/e")
-    options = ("--served-model-name", "tiny", "--max-model-len", CONTEXT, "--chat-template", TEMPLATE)
-    with Service("engine", tiny, *link, *options):
-        one, two = (Server("frontend", *link, "--api-keys", "ours", "theirs") for _ in range(2))
-        with one, two:
-            yield one, two
-            assert "Traceback" not in one.log + two.log
+    options = ("--max-model-len", CONTEXT, "--chat-template", TEMPLATE)
+    with two_frontends(tiny, tmp_path_factory.mktemp("d"), *options) as both:
+        yield both
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from tests.support.models import VOCAB
-from tests.support.server import Server, Service, eventually
+from tests.support.server import eventually, two_frontends
 
 BOS, EOS = 0, 1
 CONTEXT = 30000
@@ -44,12 +44,8 @@ def frontends(tiny, tmp_path_factory):
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer.save(str(model / "tokenizer.json"))
-    link = ("--engine", f"ipc://{model.parent}/engine.sock")
-    with Service("engine", model, *link, "--served-model-name", "tiny", "--max-model-len", CONTEXT):
-        one, two = (Server("frontend", *link, "--api-keys", "ours", "theirs") for _ in range(2))
-        with one, two:
-            yield one, two
-            assert "Traceback" not in one.log + two.log
+    with two_frontends(model, model.parent, "--max-model-len", CONTEXT) as both:
+        yield both
 
 
 @pytest.fixture

@@ -191,13 +191,12 @@ def test_threads_and_running_loops(llm):
 
 @pytest.mark.timeout(60)
 def test_control_c_frees_every_row(llm):
-    threading.Timer(0.4, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    (timer := threading.Timer(0.4, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])).start()
     try:
         with pytest.raises(KeyboardInterrupt):
             llm.generate(["a"] * 4 * ROWS, SamplingParams(**ENDLESS))
     finally:
-        signal.signal(signal.SIGINT, previous)
+        timer.cancel()  # After an early failure, it would interrupt pytest.
     assert len(llm.generate("a", GREEDY)[0].outputs[0].token_ids) == 6
 
 

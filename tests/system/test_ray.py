@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-import socket
 import sys
 
 import openai
@@ -15,6 +14,7 @@ from tests.support.server import (
     assert_nothing_is_left,
     eventually,
     fault,
+    free_port,
     is_alive,
     listening_hosts,
 )
@@ -29,11 +29,6 @@ PROMPTS = ["Hello", "A longer prompt, which has more tokens"]
 def greedy(server):
     choices = server.complete(PROMPTS, temperature=0, max_tokens=24, ignore_eos=True, logprobs=0).choices
     return [choice.logprobs.tokens for choice in choices]
-
-
-def free_port():
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

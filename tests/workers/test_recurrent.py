@@ -21,7 +21,8 @@ def jamba(tmp_path_factory):
 
 
 def largest_error(results, reference):
-    return max(result.errors_against(reference_logprobs(reference, result.tokens)).abs().max() for result in results)
+    errors = [result.errors_against(reference_logprobs(reference, result.tokens)) for result in results]
+    return torch.cat(errors).abs().max()  # Python's max would drop a NaN.
 
 
 def test_requests_are_preempted_and_inherit_pages_that_held_anything(jamba):
@@ -31,6 +32,7 @@ def test_requests_are_preempted_and_inherit_pages_that_held_anything(jamba):
         engine.runner.kv_store.states[0].pool.fill_(torch.nan)
     results = engine.generate(random_prompts(3, 1, 20, 70, 2), 60, SCORED)
     assert engine.scheduler.preemptions and all(len(result.scores) == len(result.tokens) - 1 for result in results)
+    assert {result.finish for result in results} == {"length"}
     assert largest_error(results, reference) < 1e-3
 
 
