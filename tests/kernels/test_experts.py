@@ -5,23 +5,21 @@ import pytest
 import torch
 import transformers
 
-from cypris_kernels import cpu
-from cypris_kernels.experts import Clamp, Experts, Projection, Router, Routing, mix_experts, scratch_bytes
-from cypris_kernels.experts import grouped as grouped_module
+from cypris_kernels import card, cpu
+from cypris_kernels.experts import Clamp, Experts, Projection, Router, Routing, mix_experts, scratch_bytes, sorting
 from cypris_kernels.experts.gpu import mix_chosen, mix_experts_triton
-from cypris_kernels.experts.grouped import sort_into_tiles
 from cypris_kernels.experts.products import prepare
 from cypris_kernels.experts.reference import mix_chosen_reference, mix_experts_reference, route_reference
 from cypris_kernels.experts.routing import Choice, route_triton
-from cypris_kernels.experts.tiles import Tile
+from cypris_kernels.experts.tiles import HOPPER_SHAPES, Tile, hopper_shape
 from cypris_kernels.experts.vector import multiply_pairs
 from cypris_kernels.linear import linear_reference
 from cypris_kernels.linear.epilogue import arrivals_on
-from cypris_kernels.packed.layout import FLOAT4
 from cypris_kernels.packed.reference import packed_linear_reference
 from tests.support.compare import TOLERANCE, assert_lines_close
-from tests.support.experts import MXFP4, ROUTINGS, random_experts, random_router
-from tests.support.packed import FORMS, name_of
+from tests.support.compile_for import CARDS
+from tests.support.experts import ROUTINGS, random_experts, random_router
+from tests.support.packed import FORMS, MXFP4, hopper_only, name_of
 
 ON_GPU = torch.cuda.is_available()
 GPTQ, FLOAT8 = {"bits": 4, "shift": "zeros"}, {"bits": 8, "kind": "float8"}
@@ -118,15 +116,15 @@ def test_ties_and_garbage_are_routed_to_distinct_experts(family, half):
 
 @pytest.mark.parametrize(("tokens", "height"), [(1, 16), (17, 16), (150, 16), (150, 64)])
 def test_sorting_puts_each_pair_in_one_tile_of_its_expert(tokens, height, monkeypatch):
-    monkeypatch.setattr(grouped_module, "SORTED_AT_ONCE", 64)
+    monkeypatch.setattr(sorting, "SORTED_AT_ONCE", 64)
     chosen = (torch.rand(tokens, 7) * torch.tensor([1, 9, 1, 0, 1, 1, 2])).topk(3).indices.int()
-    groups, found = sort_into_tiles(chosen, 7, height), {}
+    groups, found = sorting.sort_into_tiles(chosen, 7, height), {}
     for expert, start, left in groups.tiles[: groups.used.item()].tolist():
         assert left > 0
-        found.setdefault(expert, []).extend(groups.members.flatten()[start : start + min(left, height)].tolist())
-    assert found == {
-        expert: (chosen.flatten() == expert).nonzero()[:, 0].tolist() for expert in chosen.unique().tolist()
-    }
+        found.setdefault(expert, []).extend(range(start, start + min(left, height)))
+    assert found == {expert: groups.lines[chosen == expert].tolist() for expert in chosen.unique().tolist()}
+    assert torch.equal(groups.lines.flatten().argsort(), chosen.flatten().argsort(stable=True))
+    assert (groups.tokens[groups.lines] == torch.arange(tokens)[:, None]).all()
     assert not arrivals_on(chosen.device).any()
 
 
@@ -138,13 +136,40 @@ def test_products(kind, height, tokens, half, any_card):
     check_height(height, tokens, random_experts(4, hidden, width, half, **KINDS[kind]), half)
 
 
+@hopper_only
+@pytest.mark.parametrize("kind", ["gpt-oss", "act-order", "mixed"])
+@pytest.mark.parametrize("height", HOPPER_SHAPES)
+def test_hoppers_programs_each_take_many_blocks(kind, height, half):
+    """A row's last turn and its half's last block are short."""
+    experts = random_experts(4, 704, 320, half, **KINDS[kind])
+    assert hopper_shape(experts, experts.down, height, 2)
+    check_height(height, 50 * height + 3, experts, half)
+
+
+@hopper_only
+@pytest.mark.parametrize(("index", "form"), list(enumerate(FORMS)), ids=[name_of(form) for form in FORMS])
+def test_every_layout_on_hopper(index, form):
+    """The down projection has one turn."""
+    dtype, group = (torch.float16, torch.bfloat16)[index % 2], [16, 32, 128, 384][index // 2 % 4]
+    check_height(16, 40, random_experts(4, 384, 128, dtype, (form, form), group=group), dtype)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=name_of)
+def test_hoppers_ring_has_a_stage_to_fill_while_it_reads_another(form, monkeypatch):
+    """With one stage, the two would wait for each other for ever."""
+    monkeypatch.setattr(card, "current", lambda: CARDS["sm_90"][1])
+    experts = random_experts(1, 128, 128, torch.float16, (form, form))
+    shapes = [hopper_shape(experts, experts.down, height, 2) for height in HOPPER_SHAPES]
+    assert all(shape.stages >= 2 for shape in shapes) if shapes[0] else "table" in form["kind"]
+
+
 @pytest.mark.parametrize(("height", "tokens", "hidden"), [(1, 1, 12), (16, 5, 40), (64, 70, 72), (128, 150, 72)])
 def test_plain_experts_in_float32_and_in_tiles_with_tails(height, tokens, hidden, half, any_card):
     dtype = half if height > 16 else torch.float32
     check_height(height, tokens, random_experts(4, hidden, 6, dtype, with_bias=True), dtype)
 
 
-@pytest.mark.parametrize("form", [*FORMS, MXFP4, MXFP4 | {"table": tuple(2 * n for n in FLOAT4)}], ids=name_of)
+@pytest.mark.parametrize("form", FORMS, ids=name_of)
 def test_every_layout_without_sorting(form, half):
     """A row takes two turns. Its last group is short, as is the second turn."""
     chosen, group = torch.ones(1, 1, dtype=torch.int32), 16 if form.get("shift") == "zeros" else 64
@@ -175,7 +200,7 @@ def test_a_models_own_router_may_repeat_an_expert(height):
     """LongCat's does, with a weight of 0."""
     experts, x = random_experts(4, 8, 4, torch.float32), torch.randn(3, 8)
     choice = Choice(torch.tensor([[2, 0, 2], [1, 1, 1], [3, 0, 1]], dtype=torch.int32), torch.rand(3, 3))
-    actual = mix_chosen(x, choice, experts, None, height, repeats=True)
+    actual = mix_chosen(x, choice, experts, None, height)
     assert_lines_close(actual, mix_chosen_reference(x, *choice, experts, None))
 
 

@@ -18,10 +18,9 @@ from cypris_kernels.packed.vector import vector_linear
 from cypris_kernels.tuning.packed import VECTOR_TILES
 from tests.support.compare import assert_lines_close
 from tests.support.compile_for import CARDS
-from tests.support.packed import FORMS, name_of, random_packed
+from tests.support.packed import FORMS, hopper_only, name_of, random_packed
 
 ON_GPU = torch.cuda.is_available()
-hopper_only = pytest.mark.skipif(not (ON_GPU and card.current().hopper), reason="needs a Hopper card")
 every_form = pytest.mark.parametrize("form", FORMS, ids=name_of)
 NARROW_FORMS = {torch.int8: {"bits": 8}, torch.float8_e4m3fn: {"bits": 8, "kind": "float8"}}
 

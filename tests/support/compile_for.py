@@ -15,6 +15,7 @@ from cypris_kernels.attention import paged_attention_triton
 from cypris_kernels.experts import Clamp
 from cypris_kernels.experts.gpu import mix_chosen
 from cypris_kernels.experts.routing import Choice, route_triton
+from cypris_kernels.experts.tiles import HOPPER_SHAPES
 from cypris_kernels.latent import LatentInputs, store_latents_triton
 from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
 from cypris_kernels.linear.streaming import linear_triton
@@ -38,9 +39,9 @@ from cypris_kernels.swap import swap_pages_triton
 from cypris_proto.sampling import Sampling
 from tests.support.assembly import overwritten_operands
 from tests.support.chains import chain_inputs
-from tests.support.experts import MXFP4, random_experts, random_router
+from tests.support.experts import random_experts, random_router
 from tests.support.mamba import runs_of, scan_inputs, scan_weights, stale_state
-from tests.support.packed import random_packed
+from tests.support.packed import MXFP4, random_packed
 from tests.support.paged import paged_step
 from tests.support.rope import VARIANTS, random_head_norm
 
@@ -101,8 +102,10 @@ def launch_experts():
     packed = random_experts(1, 2048, 768, half, (gptq, MXFP4), Clamp(7.0, 1.702), with_bias=True, own_orders=True)
     for height in (1, 16, 64, 128):
         mix_chosen(x, choice, plain, None, height)
-    for height in (1, 128 if card.current().hopper else 64):
-        mix_chosen(x, choice, packed, x, height, repeats=True)
+    for height in (1, *HOPPER_SHAPES) if card.current().hopper else (1, 64):
+        mix_chosen(x, choice, packed, x, height)
+    if card.current().hopper:
+        mix_chosen(x, choice, random_experts(1, 2048, 768, half, ({"bits": 4, "kind": "row tables"}, None)), x, 128)
 
 
 def launch_attention(heads, kv_heads, size, dtype, page_size, window=None, float8=None, soft_cap=None):
@@ -181,7 +184,7 @@ def races_in(kernel):
     """Plain Triton cannot hold a register until the matrix instruction has read it, so that must read none."""
     if kernel.name in ("_matrix", "_multiply_groups"):
         return re.findall(r"wgmma.mma_async[^;]*\}, *\{", kernel.asm.get("ptx", ""))
-    return overwritten_operands(kernel) if kernel.name == "_hopper" else []
+    return overwritten_operands(kernel) if kernel.name.startswith("_hopper") else []
 
 
 if __name__ == "__main__":

@@ -5,11 +5,9 @@ import dataclasses
 import torch
 
 from cypris_kernels.experts import Experts, Projection, Router, Routing
-from cypris_kernels.packed.layout import FLOAT4
 from cypris_kernels.packed.reference import dequantize_reference
 from tests.support.packed import random_packed
 
-MXFP4 = {"bits": 4, "kind": "table", "table": FLOAT4}
 ROUTINGS = {  # With the number of experts.
     "mixtral": (8, Routing(2, renormalized=True)),
     "qwen2_moe": (60, Routing(4)),

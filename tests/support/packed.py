@@ -1,9 +1,12 @@
 """Random packed matrices of every layout."""
 
+import pytest
 import torch
 
-from cypris_kernels.packed.layout import STEP, UNUSED, Layout, Packed, Unpacked
+from cypris_kernels import card
+from cypris_kernels.packed.layout import FLOAT4, STEP, UNUSED, Layout, Packed, Unpacked
 
+MXFP4 = {"bits": 4, "kind": "table", "table": FLOAT4}
 FORMS = [
     *({"bits": bits, "shift": shift} for bits in (2, 3, 4, 5, 6) for shift in (None, "zeros", "offsets")),
     *({"bits": bits, "shift": None, "stepped": True} for bits in (3, 6)),
@@ -15,7 +18,11 @@ FORMS = [
     {"bits": 4, "kind": "table", "table": tuple((n - 7.3) ** 3 / 50 for n in range(16))},
     {"bits": 4, "kind": "table", "table": tuple((n - 7.3) ** 3 / 50 for n in range(16)), "stepped": True},
     {"bits": 4, "kind": "row tables"},
+    MXFP4,
+    MXFP4 | {"table": tuple(2 * entry for entry in FLOAT4)},  # As GGUF has it.
 ]
+
+hopper_only = pytest.mark.skipif(not card.current().hopper, reason="needs a Hopper card")
 
 
 def name_of(form):

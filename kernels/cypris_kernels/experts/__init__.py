@@ -37,18 +37,17 @@ def mix_chosen_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: Expe
     """For a model that routes by itself. Its routing is as in a `Choice`, but a token may repeat an expert."""
     if x.is_cuda:
         height = height_of(len(x), chosen.shape[1], experts, x.element_size())
-        return mix_chosen(x, Choice(chosen, weights), experts, None, height, repeats=True)
+        return mix_chosen(x, Choice(chosen, weights), experts, None, height)
     return (mix_chosen_cpu if cpu.takes(x) else mix_chosen_reference)(x, chosen, weights, experts, None)
 
 
 def scratch_bytes(routing: Routing, count: int, hidden: int, width: int, element_size: int) -> int:
     """The most that `mix_experts` holds for each token, with its result. It needs no weights, for the memory plan."""
-    pair = 24 + element_size * (hidden + 3 * width)  # The third width is room for the padding of orders.
-    return 8 * count + element_size * hidden + routing.chosen * pair
+    pair = 28 + element_size * (hidden + 3 * width)  # The third width is room for the padding of orders.
+    return 4 * count + element_size * hidden + routing.chosen * pair
 
 
 def most_launches(experts: Experts) -> int:
     """Of `mix_experts` on a GPU, where each takes memory in a CUDA graph. Three route, sort and add up."""
-    projections = (*experts.gate_up, experts.down)
-    ordered = [part.orders is not None or getattr(part.weight, "order", None) is not None for part in projections]
-    return 3 + len(projections) + sum(ordered)
+    spread = [part.all_orders is not None or part.bits < 16 for part in experts.gate_up]
+    return 4 + len(experts.gate_up) + sum(spread) + (experts.down.all_orders is not None)

@@ -12,9 +12,24 @@ from torch import Tensor
 
 from cypris_kernels import card, tile_table
 from cypris_kernels.experts.products import Product
-from cypris_kernels.experts.weights import Experts
+from cypris_kernels.experts.weights import Experts, Projection
+from cypris_kernels.packed.gpu import suits_hopper
+from cypris_kernels.packed.layout import Packed
+from cypris_kernels.packed.tiles import Shape
 
 SPARE_SHARED_BYTES = 2048
+REGISTERS = 2**16  # Of a multiprocessor.
+
+# Of packed experts on Hopper, by height. Stages are the most: there are as many as fit.
+HOPPER_SHAPES = {
+    shape.tokens: shape
+    for shape in (
+        Shape(16, 64, 256, 4, 80),
+        Shape(32, 64, 256, 4, 80),
+        Shape(64, 128, 128, 4, 80),
+        Shape(128, 128, 128, 5, 168),
+    )
+}
 
 
 class Tile(NamedTuple):
@@ -45,6 +60,8 @@ def height_of(tokens: int, chosen: int, experts: Experts, element_size: int) -> 
     load, plain = tokens * chosen / experts.count, experts.down.bits >= 16
     if element_size == 2 and (measured := tile_table.measured(height_key(tokens * chosen, experts))):
         return measured[0]
+    if load >= 1 and hopper_shape(experts, experts.down, 16, element_size):
+        return 16 if load <= 8 else 32 if load <= 20 else 64 if load <= 64 else 128
     if load <= (0.25 if plain else 1):  # Tiles unpack a weight at more than twice the cost.
         return 1
     if load <= 8 or tokens <= 16 or element_size == 4:
@@ -74,6 +91,25 @@ def tile_of(product: Product, height: int, element_size: int, summed: int = 1) -
     stage = 2 * tile.columns * height + (weights * product.FORM.BITS // 16 if product.FORM else weights)
     room = card.current().shared_bytes - SPARE_SHARED_BYTES - (weights if product.FORM else 0)
     return tile._replace(stages=min(tile.stages, room // stage + (not card.current().hopper)))
+
+
+def hopper_shape(experts: Experts, projection: Projection, height: int, element_size: int) -> Shape | None:
+    """None unless the weights are packed, and the copy engine can fetch them: its rows are multiples of 16 bytes."""
+    weight, shape = projection.weight, HOPPER_SHAPES.get(height)
+    if not (shape and isinstance(weight, Packed) and suits_hopper(weight, element_size == 2)):
+        return None
+    planes = [plane for plane in (weight.low, weight.high) if plane is not None]
+    if len(weight) // experts.count % 16 or any(plane.shape[1] % 16 for plane in planes):
+        return None
+    stage = shape.columns * (2 * shape.tokens + shape.rows * weight.layout.bits // 8)
+    way_out = 32 * shape.rows if shape.tokens >= 64 else 0
+    room = card.current().shared_bytes // programs_sharing(shape) - SPARE_SHARED_BYTES - way_out
+    return shape._replace(stages=min(shape.stages, room // stage))
+
+
+def programs_sharing(shape: Shape) -> int:
+    """A multiprocessor. The warp that fetches takes the place of four."""
+    return REGISTERS // (shape.registers * 32 * (shape.warps + 4))
 
 
 def _vector_rule(product: Product, summed: int) -> Tile:

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from cypris_kernels.card import await_inputs
-from cypris_kernels.experts.products import Operands, small_float
-from cypris_kernels.packed.parts import Parts, apply_steps, load_affine
+from cypris_kernels.experts.products import Operands
+from cypris_kernels.packed.parts import Parts, apply_steps, load_affine, small_float
 
 # Products come out too small by this. So inputs of up to 2 ** 37 cannot overflow, nor those from 2 ** -67 underflow.
 SHRINK = tl.constexpr(2.0**-59)
@@ -140,8 +140,8 @@ def _shrunk_product(
         word = _half_word(low, COLUMN)
     if FORM.FLOAT8:
         product = small_float(word << 24 - BIT, 4, 3) * (x * (2.0**120 * SHRINK))
-    elif PRODUCT.FLOAT4 != 0:
-        product = small_float(word << 28 - BIT, 2, 1) * (x * (2.0**126 * SHRINK * PRODUCT.FLOAT4))
+    elif FORM.FLOAT4 != 0:
+        product = small_float(word << 28 - BIT, 2, 1) * (x * (2.0**126 * SHRINK * FORM.FLOAT4))
     elif parts.tables is not None:
         entries = parts.tables + (rows * 16 if FORM.ROW_TABLES else 0) + (word >> BIT & 15)
         product = tl.load(entries).to(tl.float32) * (x * SHRINK)

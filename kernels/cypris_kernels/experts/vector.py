@@ -40,7 +40,7 @@ def _multiply_pairs(
     pair, outputs = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     sides = tl.load(chosen + pair).to(tl.int64) * SIDES + tl.arange(0, SIDES)
     rows = sides[None, :] * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1)[:, None]
-    lines = pair // PRODUCT.FAN + tl.zeros([1], tl.int32)
+    lines = (pair // PRODUCT.FAN if PRODUCT.FAN else pair) + tl.zeros([1], tl.int32)
     total = add_bias(row_products(operands, rows, lines, PRODUCT, BLOCK_K, False), operands, rows)
     if PRODUCT.GATED:
         gate, up = tl.split(total)

@@ -42,6 +42,11 @@ class Projection:
     orders: Tensor | None = None  # [experts, columns] int32: each expert's own `Packed.order`, which it replaces.
 
     @property
+    def all_orders(self) -> Tensor | None:
+        """Each expert's own, or the one that they share."""
+        return self.weight.order if self.orders is None and isinstance(self.weight, Packed) else self.orders
+
+    @property
     def bits(self) -> int:
         return 8 * self.weight.element_size() if isinstance(self.weight, Tensor) else self.weight.layout.bits
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from cypris_kernels import card
 from cypris_kernels.card import await_inputs
 from cypris_kernels.packed.layout import Packed
-from cypris_kernels.packed.parts import Parts, apply_steps, form_of, load_affine, parts_of
+from cypris_kernels.packed.parts import Parts, apply_steps, form_of, load_affine, parts_of, small_float
 
 BLOCK_N, BLOCK_K = 8, 512
 
@@ -50,37 +50,18 @@ def decode(
     parts: Parts, rows: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, FORM: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
     """[rows, BLOCK_K] float32, from column `first`. Columns past the end are finite."""
-    codes = load_codes(parts, rows, first, COLUMNS, FORM, BLOCK_K)
-    if parts.tables is not None:
+    codes = _load_plane(parts.low, rows, first, COLUMNS, FORM.LOW_BITS, BLOCK_K)
+    if FORM.HIGH_BITS:
+        codes |= _load_plane(parts.high, rows, first, COLUMNS, FORM.HIGH_BITS, BLOCK_K) << FORM.LOW_BITS
+    if FORM.FLOAT4 != 0:
+        values = small_float(codes << 28, 2, 1) * (2.0**126 * FORM.FLOAT4)
+    elif parts.tables is not None:
         values = tl.load(parts.tables + (rows[:, None] * 16 if FORM.ROW_TABLES else 0) + codes).to(tl.float32)
     elif FORM.FLOAT8:  # Its fields, moved to those of a float16. Not every card can convert it.
         values = (codes << 7 & 0xBF80).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:  # Adding to a float's bits is several times as fast as converting.
         values = (codes + 0x4B400000).to(tl.float32, bitcast=True) - (0xC00000 + FORM.MIDDLE)
-    return apply_affine(values, parts, rows, first, COLUMNS, FORM, BLOCK_K)
 
-
-@triton.jit
-def load_codes(
-    parts: Parts, rows: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, FORM: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tl.tensor:
-    codes = _load_plane(parts.low, rows, first, COLUMNS, FORM.LOW_BITS, BLOCK_K)
-    if FORM.HIGH_BITS:
-        codes |= _load_plane(parts.high, rows, first, COLUMNS, FORM.HIGH_BITS, BLOCK_K) << FORM.LOW_BITS
-    return codes
-
-
-@triton.jit
-def apply_affine(
-    values: tl.tensor,
-    parts: Parts,
-    rows: tl.tensor,
-    first: tl.tensor,
-    COLUMNS: tl.constexpr,
-    FORM: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """From what a tile's codes stand for to its weights."""
     SPAN: tl.constexpr = min(FORM.SPAN, 32)  # With one span to a tile, Triton would load its scale for every column.
     spans = first // SPAN + tl.arange(0, BLOCK_K // SPAN)
     if COLUMNS % BLOCK_K:

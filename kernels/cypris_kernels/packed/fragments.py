@@ -10,6 +10,8 @@ from cypris_kernels.packed.parts import apply_steps
 from cypris_kernels.packed.ptx import (
     byte_factor,
     byte_pair,
+    float4_factors,
+    float4_pair,
     for_pairs,
     indices,
     integer_base,
@@ -75,17 +77,19 @@ def _for_nibble(part: gl.tensor, NIBBLE: gl.constexpr, SPANS: gl.constexpr) -> g
 
 
 @gluon.jit
-def _weigh(pairs: gl.tensor, terms: gl.tuple, NIBBLE: gl.constexpr) -> gl.tensor:
+def _weigh(pairs: gl.tensor, terms: gl.tuple, NIBBLE: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
     """[..., 2]: (pairs - zero) * scale + offset.
 
     It is marked impure to hold it in its place. A matrix instruction goes on reading its registers until it is waited
     for, and the compiler would otherwise write the next turn's weights to them before that wait.
     """
     SPANS: gl.constexpr = pairs.shape[2]
+    HAS_ZERO: gl.constexpr = FORM.SHIFT == "zeros" or (FORM.BITS < 8 and FORM.FLOAT4 == 0)
     zero, scale, offset = terms
     TEXT: gl.constexpr = for_pairs(
         "{.reg .b32 v, z, s, o; mov.b32 z, {$3, $3}; mov.b32 s, {$4, $4}; mov.b32 o, {$5, $5};"
-        " sub.PAIR v, $2, z; fma.rn.PAIR v, v, s, o; mov.b32 {$0, $1}, v;}",
+        + (" sub.PAIR v, $2, z;" if HAS_ZERO else " mov.b32 v, $2;")
+        + " fma.rn.PAIR v, v, s, o; mov.b32 {$0, $1}, v;}",
         scale.dtype,
     )
     first, second = gl.inline_asm_elementwise(
@@ -105,36 +109,40 @@ def _weigh(pairs: gl.tensor, terms: gl.tuple, NIBBLE: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def _code_pair(low: gl.tensor, high: gl.tensor, SHIFT: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
-    """The two codes that lie 16 bits apart at SHIFT, each plus `integer_base`."""
-    pairs = mask_into(low >> SHIFT, 0x000F000F, integer_base_pair(DTYPE))
+def _weigh_codes(
+    low: gl.tensor, high: gl.tensor, SHIFT: gl.constexpr, terms: gl.tuple, FORM: gl.constexpr
+) -> gl.tensor:
+    """The two that lie 16 bits apart at SHIFT. Integers come out plus `integer_base`, which the zero takes off."""
+    DTYPE: gl.constexpr = terms[1].dtype
+    if FORM.FLOAT4 != 0:
+        pairs = float4_pair(low, SHIFT, DTYPE)
+    else:
+        pairs = mask_into(low >> SHIFT, 0x000F000F, integer_base_pair(DTYPE))
     if len(high.shape):
         pairs = mask_into(high >> SHIFT - 4 if SHIFT else high << 4, 0x00F000F0, pairs)
-    return pairs
+    return _weigh(pairs, terms, SHIFT // 4 % 2, FORM)
 
 
 @gluon.jit
 def unpack(low: gl.tensor, high: gl.tensor, affine: gl.tuple, FORM: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
-    """[half, row, columns] weights. For codes of 8 bits, `low` holds two to an int16."""
+    """[half, row, columns] weights. For codes of 8 bits, `low` holds two to an int16. Float4 lacks a factor."""
     ROWS: gl.constexpr = low.shape[1]
     scale, shift = apply_steps(affine, FORM, gl.float32 if FORM.FLOAT8 else affine[0].dtype)
     BASE: gl.constexpr = 0 if FORM.BITS == 8 else integer_base(DTYPE) + FORM.MIDDLE
     zero = shift.to(DTYPE) + BASE if FORM.SHIFT == "zeros" else gl.to_tensor(1.0 * BASE).to(DTYPE)
     offset = shift.to(DTYPE) if FORM.SHIFT == "offsets" else gl.to_tensor(-0.0).to(DTYPE)
+    if FORM.FLOAT4 != 0:
+        scale = scale.to(DTYPE) * float4_factors(DTYPE)[0]
     terms = (zero, (scale * byte_factor(FORM.FLOAT8, DTYPE)).to(DTYPE), offset)
     if FORM.BITS == 8:
         pairs = byte_pair(_by_span(low, scale.shape[2]).to(gl.uint16).to(gl.int32), 0, FORM.FLOAT8, DTYPE)
-        values = _weigh(pairs, terms, 0)
+        values = _weigh(pairs, terms, 0, FORM)
     else:
         BLOCKS: gl.constexpr = low.shape[2] // 4
         low, high = _by_span(low, min(scale.shape[2], BLOCKS)), _by_span(high, min(scale.shape[2], BLOCKS))
         if FORM.BITS == 3:
             low, high = low | high << 2, gl.to_tensor(0)
-        first = gl.join(
-            _weigh(_code_pair(low, high, 0, DTYPE), terms, 0), _weigh(_code_pair(low, high, 8, DTYPE), terms, 0)
-        )
-        second = gl.join(
-            _weigh(_code_pair(low, high, 4, DTYPE), terms, 1), _weigh(_code_pair(low, high, 12, DTYPE), terms, 1)
-        )
+        first = gl.join(_weigh_codes(low, high, 0, terms, FORM), _weigh_codes(low, high, 8, terms, FORM))
+        second = gl.join(_weigh_codes(low, high, 4, terms, FORM), _weigh_codes(low, high, 12, terms, FORM))
         values = gl.join(first, second).reshape(2 * ROWS, BLOCKS, 8, 2, 2).permute(0, 1, 4, 3, 2)
     return values.reshape(2, ROWS, values.numel // (2 * ROWS))

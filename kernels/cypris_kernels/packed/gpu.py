@@ -12,6 +12,7 @@ from cypris_kernels.packed.hopper import hopper_linear
 from cypris_kernels.packed.inputs import narrow_triton, reorder_triton
 from cypris_kernels.packed.layout import Packed
 from cypris_kernels.packed.matrix import MOST_TOKENS, matrix_linear
+from cypris_kernels.packed.parts import form_of
 from cypris_kernels.packed.tiles import hopper_tile, vector_tile
 from cypris_kernels.packed.vector import vector_linear
 
@@ -26,7 +27,7 @@ def packed_linear_triton(
     result = x.new_empty(len(x), len(weight) // 2 if gated else len(weight)) if out is None else out
     if weight.order is not None:
         x = reorder_triton(x, weight.order)
-    on_hopper = _suits_hopper(weight, half)
+    on_hopper = suits_hopper(weight, half)
     sizes = (len(x), len(weight), layout.columns, layout.bits)
     if half and len(x) == 1 and card.current().nvidia:
         vector_linear(result, x, weight, bias, gated, vector_tile(len(weight), layout.columns, layout.bits))
@@ -50,13 +51,13 @@ def most_launches(tokens: int, weight: Packed, half: bool) -> int:
     preparing = (weight.order is not None) + narrow
     if half and tokens <= MOST_TOKENS:
         return preparing + 1
-    if _suits_hopper(weight, half) and hopper_tile(tokens, len(weight), layout.columns, layout.bits, narrow=narrow):
+    if suits_hopper(weight, half) and hopper_tile(tokens, len(weight), layout.columns, layout.bits, narrow=narrow):
         return preparing + 1
     return preparing + 2 * math.ceil(len(weight) / _rows_at_once(weight)) + 1
 
 
-def _suits_hopper(weight: Packed, half: bool) -> bool:
-    return half and card.current().hopper and weight.tables is None
+def suits_hopper(weight: Packed, half: bool) -> bool:
+    return half and card.current().hopper and not form_of(weight).LOOKS_UP
 
 
 def _rows_at_once(weight: Packed) -> int:

@@ -65,6 +65,24 @@ def byte_pair(words: gl.tensor, HALF: gl.constexpr, FLOAT8: gl.constexpr, DTYPE:
     return pairs
 
 
+@gluon.constexpr_function
+def float4_factors(dtype: gl.dtype) -> tuple[float, float]:
+    """What `float4_pair` must be multiplied by: a part for the scales, which must stay finite, and one for sums."""
+    return (2.0**96, 2.0**30) if dtype.is_bf16() else (2.0**8, 2.0**6)
+
+
+@gluon.jit
+def float4_pair(words: gl.tensor, SHIFT: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    """The two float4 that lie 16 bits apart at SHIFT. A product copies each to where its sign and its size belong."""
+    NIBBLE: gl.constexpr = SHIFT % 8
+    codes = words >> SHIFT - NIBBLE & 0x000F000F << NIBBLE
+    if DTYPE.is_bf16():
+        pairs = codes * (0x1040 >> NIBBLE) & ~0x7E3F7E3F
+    else:  # The copies would overlap.
+        pairs = mask_into(codes << 9 - NIBBLE, 0x0E000E00, codes << 12 - NIBBLE & ~0x7FFF7FFF)
+    return pairs
+
+
 @gluon.jit
 def widen_pair(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
     """Both members, as float32."""

@@ -18,7 +18,7 @@ from cypris_kernels.compiling import compiling_only
 from cypris_kernels.experts import Experts, Projection, Router, Routing, mix_experts
 from cypris_kernels.experts.products import prepare
 from cypris_kernels.experts.routing import route_triton
-from cypris_kernels.experts.tiles import height_key, height_of, tile_key
+from cypris_kernels.experts.tiles import height_key, height_of, hopper_shape, tile_key
 from cypris_kernels.tile_table import Entries
 from cypris_kernels.tuning.packed import LEAST_GAIN, random_weight
 from cypris_kernels.tuning.timing import microseconds
@@ -83,6 +83,8 @@ class Bench:
             tiles = VECTOR_TILES if height == 1 else TALL_TILES if height == 128 else SHORT_TILES
             tails = [()] if height <= 16 or experts.down.bits < 16 else [(max(16, height // 4),), (0,)]
             for projection in (*experts.gate_up, experts.down):
+                if hopper_shape(experts, projection, height, 2):  # It has one for each height.
+                    continue
                 _, product = prepare(torch.empty(1, projection.inputs), experts, projection, chosen)
                 halved = [(rows // 2, *rest) for rows, *rest in tiles if product.GATED and height > 1]
                 fitting = [tile for tile in (*tiles, *halved) if tile[0] * (1 + product.GATED) <= 256]
