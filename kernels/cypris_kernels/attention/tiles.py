@@ -57,7 +57,7 @@ _BY_PREFERENCE = {
     "decode": (Tile(16, 64, 4, 3), Tile(16, 32, 4, 3), Tile(16, 32, 4, 2), Tile(16, 16, 4, 1)),
 }
 _LATENT_BY_PREFERENCE = {
-    "prefill": (Tile(64, 32, 8, 3), Tile(32, 32, 8, 2), Tile(16, 16, 4, 1)),
+    "prefill": (Tile(64, 64, 8, 2), Tile(32, 32, 8, 2), Tile(16, 16, 4, 1)),
     "shared": (Tile(64, 32, 8, 3), Tile(32, 32, 8, 2), Tile(16, 16, 4, 1)),
     "decode": (Tile(16, 32, 4, 3), Tile(16, 32, 4, 2), Tile(16, 16, 4, 1)),
 }

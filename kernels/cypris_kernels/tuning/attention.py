@@ -51,14 +51,16 @@ def _time(heads: Heads, sequences: int, count: int, mean_length: int) -> float:
 
     decode = planner.plan_singles(rows, rows, lengths, []).decode
     prefill = listed(planner.plan_runs(rows * count, rows, counts, lengths)) if count > 1 else None
-    arrivals = torch.zeros(len(decode), heads.kv, dtype=torch.int32)
+    arrivals = torch.zeros(len(decode), heads.groups, dtype=torch.int32)
     work = Work(listed(decode if count == 1 else decode[:0]), prefill, None, len(decode), arrivals)
     positions = torch.cat([torch.arange(length - count, length) for length in lengths]).int()
     tokens = Tokens(torch.tensor(rows.repeat(count)), positions)
-    queries = torch.randn(len(positions), heads.query, heads.size, dtype=torch.bfloat16)
+    parts, kv_heads, lanes = heads.cached
+    queries = torch.randn(len(positions), heads.query, lanes, dtype=torch.bfloat16)
     table = torch.randperm(sequences * width, dtype=torch.int32).view(sequences, width)
-    layer = (2, table.numel(), heads.kv, PAGE, heads.size)
+    layer = (parts, table.numel(), kv_heads, PAGE, lanes)
     layers = torch.randn(copies_of(heads.cache_bytes * int(np.prod(layer))), *layer, dtype=queries.dtype)
     scales = torch.ones(2, heads.kv) if heads.cache_bytes == 1 else None
-    caches = [PagedKV(k, v, table, scales=scales) for k, v in layers.to(CACHE_TYPES[heads.cache_bytes])]
+    layers = layers.to(CACHE_TYPES[heads.cache_bytes])
+    caches = [PagedKV(own[0], own[-1, ..., : heads.size], table, scales=scales) for own in layers]
     return microseconds([partial(paged_attention_triton, queries, 0.1, tokens, cache, work) for cache in caches])
