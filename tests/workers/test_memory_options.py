@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from cypris_kernels.cpu import cores
 from cypris_proto.sampling import Sampling
 from cypris_workers.device import describe_host
+from cypris_workers.layers.parameters import matrix_layers
 from cypris_workers.loader import Loader
 from tests.support.loaded import describe, open_loader
 from tests.support.local_engine import SMALL, LocalEngine, RanksEngine
@@ -102,6 +103,8 @@ def test_offloaded_weights_give_the_same_logits_and_leave_the_device(quantized, 
     memory = engine.description.ranks[0].memory
     assert min(share, 0.5) * whole <= memory.offloaded < (share + 0.1) * whole
     assert 0 < memory.weights - (whole - memory.offloaded) < 0.2 * whole
+    homes = [weight for matrix in matrix_layers(engine.model).values() for weight in matrix.home or ()]
+    assert homes and all((weight.order if quantized else weight).is_cpu for weight in homes)
     assert errors(engine, reference, prompt_of(100))[0].max() < 1e-3
 
 

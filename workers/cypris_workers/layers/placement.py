@@ -58,7 +58,7 @@ class Placement:
         homes = host_block(self.host_bytes, device).split([self._sizes[matrix] for matrix in self._moved])
         self._prefetcher = Prefetcher(homes, slots)
         for turn, (matrix, home) in enumerate(zip(self._moved, homes, strict=True)):
-            matrix.home = matrix.new_stack(Arena(home).allocate, self._dtype, device)
+            matrix.home = matrix.new_stack(Arena(home).allocate, self._dtype, home.device)
             matrix.stack = matrix.new_stack(Arena(self._prefetcher.slot_of(turn)).allocate, self._dtype, device)
 
     def finish(self) -> None:
