@@ -176,7 +176,8 @@ def attend(
             lines, offsets = line + steps, line.to(tl.int64) * WIDTH + (steps[:, None] * WIDTH + lanes)
         else:
             page = tl.load(context.pages + positions // PAGE, positions < end, 0)
-            lines = _first_line(page, context.kv_head, LAYOUT) + steps % PAGE
+            # Triton 3.6 would take a sum for a multiple of PAGE, and load lines as if all were aligned.
+            lines = _first_line(page, context.kv_head, LAYOUT) | steps % PAGE
             offsets = lines.to(tl.int64)[:, None] * WIDTH + lanes
 
         present, held = lanes < WIDTH, steps < BLOCK_N
