@@ -39,11 +39,12 @@ class Quantized:
 
     @keeping_mappings()
     def fill(self, target: Packed, device: torch.device | None = None) -> None:
-        """`device` does the unpacking, and has the target's order. By default it is the target's own."""
+        """`device` does the unpacking. By default it is the target's own."""
         device = device or target.low.device
+        order = None if target.order is None else target.order.to(device)
         for rows in self.pieces(0, self.rows, device):
             piece = self.read(rows, device)
-            if target.order is not None:
-                codes = piece.codes.index_select(1, target.order.clamp(min=0))
-                piece = piece._replace(codes=codes.masked_fill_(target.order == UNUSED, 0))
+            if order is not None:
+                codes = piece.codes.index_select(1, order.clamp(min=0))
+                piece = piece._replace(codes=codes.masked_fill_(order == UNUSED, 0))
             target[rows].write(piece)
