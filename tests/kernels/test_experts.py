@@ -6,7 +6,17 @@ import torch
 import transformers
 
 from cypris_kernels import card, cpu
-from cypris_kernels.experts import Clamp, Experts, Projection, Router, Routing, mix_experts, scratch_bytes, sorting
+from cypris_kernels.experts import (
+    Clamp,
+    Experts,
+    Projection,
+    Router,
+    Routing,
+    mix_chosen_experts,
+    mix_experts,
+    scratch_bytes,
+    sorting,
+)
 from cypris_kernels.experts.gpu import mix_chosen, mix_experts_triton
 from cypris_kernels.experts.products import prepare
 from cypris_kernels.experts.reference import mix_chosen_reference, mix_experts_reference, route_reference
@@ -202,6 +212,14 @@ def test_a_models_own_router_may_repeat_an_expert(height):
     choice = Choice(torch.tensor([[2, 0, 2], [1, 1, 1], [3, 0, 1]], dtype=torch.int32), torch.rand(3, 3))
     actual = mix_chosen(x, choice, experts, None, height)
     assert_lines_close(actual, mix_chosen_reference(x, *choice, experts, None))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_an_expert_out_of_range_counts_for_nothing(tokens):
+    experts, x, weights = random_experts(4, 8, 4, torch.float32), torch.randn(tokens, 8), torch.rand(tokens, 3)
+    chosen = torch.tensor([[2, 4, -1]] * tokens, dtype=torch.int32)
+    expected = mix_chosen_reference(x, chosen[:, :1], weights[:, :1], experts, None)
+    assert_lines_close(mix_chosen_experts(x, chosen, weights, experts), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -34,7 +34,12 @@ def mix_experts(x: Tensor, router: Router, experts: Experts, addend: Tensor | No
 
 
 def mix_chosen_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    """For a model that routes by itself. Its routing is as in a `Choice`, but a token may repeat an expert."""
+    """For a model that routes by itself. Its routing is as in a `Choice`, but a token may repeat an expert.
+
+    A pair whose expert is out of range counts for nothing: the kernels would take it for an address.
+    """
+    nearest = chosen.clamp(0, experts.count - 1)
+    chosen, weights = nearest, weights.where(nearest == chosen, 0)
     if x.is_cuda:
         height = height_of(len(x), chosen.shape[1], experts, x.element_size())
         return mix_chosen(x, Choice(chosen, weights), experts, None, height)
@@ -50,4 +55,4 @@ def scratch_bytes(routing: Routing, count: int, hidden: int, width: int, element
 def most_launches(experts: Experts) -> int:
     """Of `mix_experts` on a GPU, where each takes memory in a CUDA graph. Three route, sort and add up."""
     spread = [part.all_orders is not None or part.bits < 16 for part in experts.gate_up]
-    return 4 + len(experts.gate_up) + sum(spread) + (experts.down.all_orders is not None)
+    return 3 + len(experts.gate_up) + sum(spread) + 1 + (experts.down.all_orders is not None)

@@ -12,6 +12,8 @@ from cypris_workers.models.fallback.skeleton import UnservableError
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import Share
 
+CHOICE_LAUNCHES = 5  # They convert the router's choice and bring it into range.
+
 
 class ChosenExperts(RoutedExperts):
     def __init__(self, theirs: Any) -> None:

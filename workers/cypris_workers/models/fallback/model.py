@@ -24,7 +24,7 @@ from cypris_workers.layers.linear import Linear
 from cypris_workers.layers.splitting import Splittable
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.fallback.attention import Call
-from cypris_workers.models.fallback.experts import ChosenExperts, is_experts
+from cypris_workers.models.fallback.experts import CHOICE_LAUNCHES, ChosenExperts, is_experts
 from cypris_workers.models.fallback.halves import Halves
 from cypris_workers.models.fallback.probe import Anatomy
 from cypris_workers.parallel.peers import Peers
@@ -109,7 +109,7 @@ class AdaptedModel(Model, Costly):
         experts = [each.needs(routing, dtype) for each in self.modules() if type(each) is ChosenExperts]
         scratch = anatomy.step_bytes + max((each.scratch.per_step_token for each in experts), default=0)
         exchanges = SPLIT_LAUNCHES * (len(anatomy.products) + len(anatomy.windows)) if self._attention.peers else 0
-        launches = anatomy.launches + exchanges + sum(each.launches for each in experts)
+        launches = anatomy.launches + exchanges + sum(each.launches + CHOICE_LAUNCHES for each in experts)
         return Costs(Buffer(per_step_token=scratch), launches)
 
     def trunk(self) -> list[nn.Module]:
