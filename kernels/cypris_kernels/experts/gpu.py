@@ -1,4 +1,4 @@
-"""The launches of a mixture of experts: three for a few tokens, and five or six for more. No size comes to the host."""
+"""The launches of a mixture of experts: at least three for a few tokens, and five for more. The host is never asked."""
 
 from torch import Tensor
 

@@ -34,9 +34,10 @@ from cypris_kernels.packed.tiles import Shape
 
 
 def multiply_groups_on_hopper(out: Tensor, operands: Operands, product: Product, groups: Groups, shape: Shape) -> None:
-    parts, form, half_rows = operands.matrix, product.FORM, product.OUTPUTS >> (not product.GATED)
+    parts, form = operands.matrix, product.FORM
     assert isinstance(parts, Parts) and form and not product.FAN
-    halves = len(parts.low) // half_rows
+    half_rows = product.OUTPUTS if product.GATED else product.OUTPUTS // 2
+    halves = len(parts.low) // half_rows  # Two for each expert.
     _hopper_groups[(programs_sharing(shape) * card.current().multiprocessors,)](
         describe(operands.inputs, [shape.tokens, shape.columns]),
         describe_plane(parts.low, form.LOW_BITS, halves, half_rows, shape),

@@ -94,17 +94,16 @@ def tile_of(product: Product, height: int, element_size: int, summed: int = 1) -
 
 
 def hopper_shape(experts: Experts, projection: Projection, height: int, element_size: int) -> Shape | None:
-    """None unless the weights are packed, and the copy engine can fetch them: its rows are multiples of 16 bytes."""
+    """None unless the weights suit the ring. Its halves have multiples of 8 rows, and its rows of 16 bytes."""
     weight, shape = projection.weight, HOPPER_SHAPES.get(height)
     if not (shape and isinstance(weight, Packed) and suits_hopper(weight, element_size == 2)):
         return None
     planes = [plane for plane in (weight.low, weight.high) if plane is not None]
     if len(weight) // experts.count % 16 or any(plane.shape[1] % 16 for plane in planes):
         return None
-    stage = shape.columns * (2 * shape.tokens + shape.rows * weight.layout.bits // 8)
     way_out = 32 * shape.rows if shape.tokens >= 64 else 0
     room = card.current().shared_bytes // programs_sharing(shape) - SPARE_SHARED_BYTES - way_out
-    return shape._replace(stages=min(shape.stages, room // stage))
+    return shape.within(room, weight.layout.bits, element_size)
 
 
 def programs_sharing(shape: Shape) -> int:

@@ -145,7 +145,7 @@ def accumulate(
     spans: gl.tensor,  # Of the first turn.
     row_spans: gl.tensor,
     FORM: gl.constexpr,
-    RAGGED: gl.constexpr = False,  # A turn may pass the end of a row.
+    RAGGED: gl.constexpr = False,  # A turn may pass the end of a row, where the sources have zeros.
 ) -> gl.tuple:
     """The sums, as [rows, tokens] with the halves alternating every 8 rows; and the cursor after the turns."""
     TOKENS: gl.constexpr = ring.x.shape[1]

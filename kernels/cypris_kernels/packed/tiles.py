@@ -44,6 +44,11 @@ class Shape(NamedTuple):
     def warps(self) -> int:
         return self.rows // 16
 
+    def within(self, shared_bytes: int, bits: int, token_bytes: int) -> "Shape":
+        """With no more stages than fit."""
+        stage_bytes = self.columns * (self.tokens * token_bytes + self.rows * bits // 8)
+        return self._replace(stages=min(self.stages, shared_bytes // stage_bytes))
+
 
 class HopperTile(NamedTuple):
     shape: Shape
@@ -105,10 +110,8 @@ def hopper_tile(tokens: int, outputs: int, columns: int, bits: int, *, narrow: b
         tile = tiles[0]
     else:
         return None
-    shape = tile.shape
-    stage_bytes = shape.columns * (shape.tokens * (1 if narrow else 2) + shape.rows * bits / 8)
-    stages = min(shape.stages, int((card.current().shared_bytes - SPARE_SHARED_BYTES) / stage_bytes))
-    return tile._replace(shape=shape._replace(stages=stages))
+    room = card.current().shared_bytes - SPARE_SHARED_BYTES
+    return tile._replace(shape=tile.shape.within(room, bits, 1 if narrow else 2))
 
 
 @functools.cache
