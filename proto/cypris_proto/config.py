@@ -4,11 +4,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from cypris_proto.adapters import AdapterKind, AdapterSource
 from cypris_proto.byte_sizes import parse_size
 from cypris_proto.errors import StartupError
 
 MOST_GIBIBYTES = 2**20
 MOST_RANKS = 256
+MOST_DRAFTS = 16
+NGRAM = "[ngram]"
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -124,6 +127,101 @@ class ModelConfig(Options, frozen=True, kw_only=True):
     device: Annotated[Literal["auto", "cuda", "cpu"], option("auto takes the GPU if there is one.")] = "auto"
 
 
+class AdapterConfig(Options, frozen=True, kw_only=True):
+    """Adapters"""
+
+    enable_lora: Annotated[bool, option("Keep room for LoRA adapters. --lora-modules implies it.")] = False
+    lora_modules: Annotated[
+        tuple[Text, ...], option("Adapters to serve, each as NAME=PATH. PATH is a PEFT folder or a model id.")
+    ] = ()
+    max_loras: Annotated[
+        Annotated[int, Meta(ge=1, le=256)] | None,
+        option("Adapters on the device, and so in one step. Default: those of --lora-modules, within 4 to 8."),
+    ] = None
+    max_lora_rank: Annotated[
+        Annotated[int, Meta(ge=1, le=512)] | None,
+        option("The highest rank. Default: that of --lora-modules, and at least 16."),
+    ] = None
+    lora_extra_vocab_size: Annotated[
+        Annotated[int, Meta(ge=0, le=4096)], option("Tokens that an adapter may add or replace.")
+    ] = 256
+    max_cpu_loras: Annotated[
+        Positive, option("Adapters of both kinds that may be loaded at once. All are kept in host memory.")
+    ] = 256
+    enable_prompt_adapter: Annotated[bool, option("Keep room for soft prompts. --prompt-adapters implies it.")] = False
+    prompt_adapters: Annotated[tuple[Text, ...], option("Prompt-tuning adapters to serve, each as NAME=PATH.")] = ()
+    max_prompt_adapters: Annotated[Annotated[int, Meta(ge=1, le=256)], option("Soft prompts on the device.")] = 8
+    max_prompt_adapter_token: Annotated[
+        Annotated[int, Meta(ge=0, le=8192)],
+        option("The most virtual tokens. Default, or 0: those of --prompt-adapters, and at least 128."),
+    ] = 0
+
+    @property
+    def lora_slots(self) -> int:
+        if not (self.enable_lora or self.lora_modules):
+            return 0
+        return self.max_loras or min(max(len(self.lora_modules), 4), 8)
+
+    @property
+    def soft_prompt_slots(self) -> int:
+        return self.max_prompt_adapters if self.enable_prompt_adapter or self.prompt_adapters else 0
+
+    @property
+    def extra_tokens(self) -> int:
+        """What the sampler's vocabulary has beyond the model's."""
+        return self.lora_extra_vocab_size if self.lora_slots else 0
+
+    def named(self) -> list[AdapterSource]:
+        """Those that are loaded at the start."""
+        given: list[tuple[AdapterKind, tuple[str, ...]]] = [
+            ("lora", self.lora_modules),
+            ("soft prompt", self.prompt_adapters),
+        ]
+        return [AdapterSource(kind, *entry.split("=", 1)) for kind, entries in given for entry in entries]
+
+
+class SpeculationConfig(Options, frozen=True, kw_only=True):
+    """Speculative decoding"""
+
+    speculative_model: Annotated[
+        Text | None, option("A draft model, an EAGLE-3 head, or [ngram] to look drafts up in the context.")
+    ] = None
+    speculative_config: Annotated[
+        dict[str, Any] | None, option("The same options as one JSON object, with vLLM's keys.", "-sc")
+    ] = None
+    speculative_method: Annotated[
+        Literal["auto", "ngram", "draft_model", "eagle3"], option("auto reads it off --speculative-model.")
+    ] = "auto"
+    num_speculative_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=MOST_DRAFTS)], option("The most drafts for a request in one step.")
+    ] = 5
+    fixed_draft_length: Annotated[bool, option("Always draft that many, whether or not it pays.")] = False
+    ngram_prompt_lookup_max: Annotated[
+        Annotated[int, Meta(ge=1, le=64)], option("The longest run of last tokens that is looked up.")
+    ] = 8
+    ngram_prompt_lookup_min: Annotated[Annotated[int, Meta(ge=1, le=64)], option("The shortest.")] = 1
+    speculative_revision: Annotated[Text | None, option("The draft's branch, tag or commit.")] = None
+    speculative_model_quantization: Annotated[Quantization, option("As --quantization, for a draft model.")] = "none"
+    speculative_draft_tensor_parallel_size: Annotated[
+        RankCount, option("1 gives each rank a whole draft model; --tensor-parallel-size splits it.")
+    ] = 1
+    speculative_max_model_len: Annotated[
+        Positive | None, option("Longer contexts get no drafts. Default: the draft's own length.")
+    ] = None
+    speculative_disable_by_batch_size: Annotated[
+        Positive | None, option("Draft nothing while this many requests run.")
+    ] = None
+
+    @property
+    def looks_up(self) -> bool:
+        return self.speculative_method == "ngram" or self.speculative_model in (NGRAM, "ngram")
+
+    @property
+    def drafts(self) -> int:
+        """0 without speculation."""
+        return self.num_speculative_tokens if self.speculative_model or self.looks_up else 0
+
+
 class EngineConfig(Options, frozen=True, kw_only=True):
     """Memory and batching"""
 
@@ -181,6 +279,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         option("What metric names start with. vllm or aphrodite keeps their dashboards working."),
     ] = "cypris"
     disable_log_stats: Annotated[bool, option("Do not log throughput while requests run.")] = False
+
+    adapters: AdapterConfig = AdapterConfig()  # Groups of their own.
+    speculation: SpeculationConfig = SpeculationConfig()
 
     def __post_init__(self) -> None:
         if self.kv_cache_memory:

@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
+MOST_VERIFIED = 256  # Beyond so many tokens a step is bound by arithmetic, and a draft costs as much as it could save.
+
 
 class TokenizerFiles(Struct, frozen=True):
     definition: bytes  # tokenizer.json
@@ -42,21 +44,26 @@ class Device(Struct, frozen=True):
     free_bytes: int
 
 
+def most_lines(step_tokens: int, rows: int, drafts: int) -> int:
+    """Of logits in one step: one for each row that samples, and one for each draft."""
+    return min(step_tokens, max(rows, min(rows * (1 + drafts), MOST_VERIFIED)))
+
+
 class Buffer(Struct, frozen=True, omit_defaults=True):
     """Bytes, as coefficients of the sizes that the core chooses."""
 
     fixed: int = 0
     per_step_token: int = 0
     per_row: int = 0
-    per_sampling_row: int = 0  # No more rows sample in a step than it has tokens.
+    per_sampling_row: int = 0  # Or, with drafts, for each line of logits.
     per_position: int = 0
     per_row_position: int = 0
 
     def __add__(self, other: "Buffer") -> "Buffer":
         return Buffer(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
-    def size(self, step_tokens: int, rows: int, length: int) -> int:
-        by_step = self.per_step_token * step_tokens + self.per_sampling_row * min(rows, step_tokens)
+    def size(self, step_tokens: int, rows: int, length: int, drafts: int = 0) -> int:
+        by_step = self.per_step_token * step_tokens + self.per_sampling_row * most_lines(step_tokens, rows, drafts)
         return (
             self.fixed + by_step + self.per_position * length + (self.per_row + self.per_row_position * length) * rows
         )
@@ -82,6 +89,12 @@ class RankDescription(Struct, frozen=True):
     memory: MemoryNeeds
 
 
+class DrafterDescription(Struct, frozen=True):
+    method: Literal["ngram", "draft_model", "eagle3"]
+    relative_size: float = 0  # Its weights' bytes over the model's: a first guess at the cost of a pass.
+    longest_length: int = 2**31 - 1
+
+
 class ModelDescription(Struct, frozen=True):
     architecture: str
     dtype: str
@@ -92,6 +105,7 @@ class ModelDescription(Struct, frozen=True):
     heads: int
     kv_heads: int
     parameters: int = 0  # Of the whole model, with a tied table counted once.
+    drafter: DrafterDescription | None = None
 
     def state_pages(self, page_size: int) -> int:
         """What a request's recurrent state takes. Ranks number their pages alike, so the neediest decides."""
@@ -116,3 +130,8 @@ class Sizes(Struct, frozen=True):
     host_pages: int = 0  # Slots of the swap space, numbered from 1.
     stages: int = 1
     state_pages: int = 0  # Of each running request, in the recurrent layer group.
+    drafts: int = 0  # The most for a row in one step.
+
+    @property
+    def lines(self) -> int:
+        return most_lines(self.step_tokens, self.rows, self.drafts)

@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from cypris_proto.adapters import NO_ADAPTER, Adapter, AdapterKind, AdapterSource
+from cypris_proto.config import EngineConfig, ModelConfig, ParallelConfig
 from cypris_proto.description import TextInterface
 from cypris_proto.sampling import Sampling, TokenScore
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 FinishReason = Literal["stop", "length", "error"]
 EndReason = Literal[FinishReason, "abort"]
@@ -30,6 +32,7 @@ class TokenRequest(Struct, omit_defaults=True):
     whole_spans: list[tuple[int, int]] = []  # Sorted [start, end) ranges that no chunk or cache hit splits.
     part: Literal["first", "later"] | None = None  # Of a series, such as a beam search, which `Ended` closes.
     series: int = 0  # Which one. Unique within its frontend's connection.
+    adapter: int = NO_ADAPTER  # A soft prompt's virtual tokens are not among `tokens`, but do use up context.
 
 
 class Output(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -113,13 +116,70 @@ class StoreDelete(Struct, tag=True):
     key: Key
 
 
+class LoadAdapter(Struct, tag=True):
+    source: AdapterSource
+    replace: bool = False  # Whether it may take the name of one that is loaded.
+
+
+class UnloadAdapter(Struct, tag=True):
+    """Requests that have it run to their end."""
+
+    kind: AdapterKind
+    name: str
+
+
+class LoadModel(Struct, tag=True):
+    model: ModelConfig
+    engine: EngineConfig
+    parallel: ParallelConfig
+
+
+class UnloadModel(Struct, tag=True):
+    pass
+
+
+Change = LoadAdapter | UnloadAdapter | LoadModel | UnloadModel
+
+
+class Admin(Struct, tag=True):
+    id: int  # Unique within its frontend's connection.
+    change: Change
+
+
+class AdminDone(Struct, tag=True):
+    """Whenever that is, and after all frontends have been sent what it changed."""
+
+    id: int
+    fault: str | None = None
+    cause: Literal["request", "not found", "busy"] = "request"  # Of the fault.
+
+
+class AdapterAdded(Struct, tag=True):
+    """To all frontends. It replaces any other with its name."""
+
+    adapter: Adapter
+
+
+class AdapterRemoved(Struct, tag=True):
+    id: int
+
+
+class NoModel(Struct, tag=True):
+    """To all frontends, and in place of a `Welcome`. Their requests are dropped, but the connection stays."""
+
+    reason: str
+
+
 class Welcome(Struct, tag=True):
+    """Answers `Hello`, and goes to all frontends when a model has been loaded."""
+
     model_names: list[str]
     model_source: str
     text: TextInterface
     max_model_len: int
     max_logprobs: int
     seed: int  # This frontend draws from it for requests that bring no seed.
+    adapters: list[Adapter] = []
 
 
 class Outputs(Struct, tag=True):
@@ -147,5 +207,5 @@ class Goodbye(Struct, tag=True):
 
 
 Query = MetricsQuery | KeyQuery | StorePut | StoreQuery | StoreDelete
-ToEngine = Hello | Submit | Abort | Ended | KeyNote | KeyAbort | Query
-ToFrontend = Welcome | Outputs | Reply | Interrupt | Goodbye
+ToEngine = Hello | Submit | Abort | Ended | KeyNote | KeyAbort | Admin | Query
+ToFrontend = Welcome | NoModel | Outputs | Reply | Interrupt | AdminDone | AdapterAdded | AdapterRemoved | Goodbye

@@ -73,6 +73,7 @@ class Grammar(Struct, frozen=True, omit_defaults=True):
     definition: str  # In llguidance's format. A frontend has compiled it within the limits.
     end_tokens: list[int]  # Allowed where it is complete. They must be among the request's stop tokens.
     min_tokens: int = 0  # Before so many, it ends only where nothing else can follow.
+    text_key: str = ""  # An adapter's, whose tokenizer it is followed in. The core sets it, and joins it to the name.
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):

@@ -1,11 +1,12 @@
 """Messages between the engine core and its workers.
 
 A worker answers its launch with `Opened`, `Connect` with `Described`, `Allocate` with `Loaded`, `WarmUp` with
-`Ready`, and then each `Step` with a `StepResult`, in order. It answers `Prepare` with `Noted`, at once.
+`Ready`, and then each `Step` with a `StepResult`, in order. It answers other orders with `Noted`, at once.
 """
 
 from msgspec import Struct
 
+from cypris_proto.adapters import NO_ADAPTER, AdapterDescription, AdapterSource
 from cypris_proto.config import ParallelConfig
 from cypris_proto.description import ModelDescription, Sizes, TextInterface
 from cypris_proto.sampling import Grammar, Sampling, TokenScore
@@ -21,9 +22,11 @@ class NewRow(Struct):
     prompt_len: int
     computed: int  # Leading tokens whose KV is in the cache already.
     sampling: Sampling
+    adapter: int = NO_ADAPTER  # It is in a slot, once this step's installs are made.
+    virtual_tokens: int = 0  # Leading tokens that only hold the places of a soft prompt.
 
 
-class Step(Struct, tag=True):
+class Step(Struct, tag=True, omit_defaults=True):
     """Differences to the rows, then a token count for each row that runs. Rows, counts and samples are parallel."""
 
     new_rows: list[NewRow] = []
@@ -34,6 +37,13 @@ class Step(Struct, tag=True):
     # Before the step runs, a page is copied to one slot of the swap space, and then filled from another. Either
     # slot may be 0, for none. Entries apply in no order: none has the page of another, or a slot that another writes.
     swaps: list[tuple[int, int, int]] = []  # page, slot to write, slot to read
+    # Before the step runs, these adapters replace what is in those slots. Each kind numbers its own from 0.
+    installs: list[tuple[int, int]] = []  # adapter, slot
+    # With speculation, parallel to the rows: the least that each has computed before this step.
+    least_lengths: list[int] = []
+    drafts: list[int] = []  # Likewise, if any row has some: how many of its count's last tokens the rank is to guess.
+    # Before that, a drafter with a cache computes `count` tokens, from `behind` before the end of the known ones.
+    catch_up: list[tuple[int, int, int]] = []  # row, behind, count
 
 
 class PromptScores(Struct):
@@ -57,6 +67,29 @@ class Prepare(Struct, tag=True):
     grammars: list[Grammar]
     forgotten: list[str]
     text: TextInterface | None  # The first time.
+    adapter_texts: dict[str, TextInterface] = {}  # By key, before the first grammar that names it.
+    forgotten_texts: list[str] = []
+
+
+class ReadAdapter(Struct, tag=True):
+    """Every rank reads it beside its steps, and keeps its share in host memory until it is told to drop it."""
+
+    id: int
+    source: AdapterSource
+
+
+class DropAdapter(Struct, tag=True):
+    """No later step has a row with it. It may have failed to load, or still be loading."""
+
+    id: int
+
+
+class AdapterRead(Struct, tag=True):
+    """From every rank, whenever it is done. It answers no order."""
+
+    id: int
+    description: AdapterDescription | None
+    fault: str | None = None  # In its place.
 
 
 class Noted(Struct, tag=True):
@@ -129,9 +162,9 @@ class Whereabouts(Struct, tag=True):
     waiting: bool  # For an order, a peer or its card.
 
 
-ToWorker = Connect | Allocate | WarmUp | Step | Prepare
+ToWorker = Connect | Allocate | WarmUp | Step | Prepare | ReadAdapter | DropAdapter
 Answer = Opened | Described | Loaded | Ready | StepResult | Noted
-FromWorker = Answer | Prepared | Failed | Whereabouts
+FromWorker = Answer | Prepared | AdapterRead | Failed | Whereabouts
 
 
 class Report(Struct, tag=True):

@@ -111,6 +111,8 @@ def _whole_number(word: str) -> int:
 def flags_of(group: type[Options]) -> tuple[Flag, ...]:
     flags = []
     for field in msgspec.structs.fields(group):
+        if isinstance(field.default, Options):  # A group within this one has a heading of its own.
+            continue
         info = inspect.type_info(field.type)
         assert isinstance(info, inspect.Metadata) and info.extra and info.extra_json_schema, "use option()"
         flags.append(
