@@ -28,6 +28,7 @@ class Batch:
     angles: dict[int, Tensor]  # The rotary table, of the layers that have one.
     states: dict[int, PagedState]  # Of the recurrent layers.
     runs: Runs | None  # If there are any.
+    taps: tuple[tuple[int, Tensor], ...] = ()  # Layers, each with a place for the residual stream that enters it.
 
 
 class Attention(nn.Module, Splittable):

@@ -112,12 +112,13 @@ class CausalLM(Model):
         return [block for half in (halves[:-1] if self._closes else halves) for block in half]
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
-        *layers, last = self._layers
         stream, update = self._embed(batch, hidden.dtype) if self._opens else (hidden, None)
-        for layer in layers:
-            update = layer.feed_forward(stream, layer.attend(stream, update, batch))
-        update = last.attend(stream, update, batch)
-        update = update if self._closes else last.feed_forward(stream, update)
+        for index, layer in enumerate(self._layers):
+            for tap in (tap for tapped, tap in batch.taps if tapped == index):
+                tap.copy_(stream) if update is None else torch.add(stream, update, out=tap)
+            update = layer.attend(stream, update, batch)
+            if layer is not self._layers[-1] or not self._closes:
+                update = layer.feed_forward(stream, update)
         assert update is not None
         torch.add(stream, update, out=hidden)
 

@@ -12,6 +12,7 @@ class Rows:
 
     def __init__(self, sizes: Sizes, groups: int) -> None:
         self.count, self.padding_row, self.page_size = sizes.rows + 1, sizes.rows, sizes.page_size
+        self.drafts = sizes.drafts
         self.tokens = Table((self.count, sizes.max_model_len + 1))
         self.lengths = Table((self.count,))  # Positions that are computed.
         most_pages = max(-(-sizes.max_model_len // sizes.page_size), sizes.state_pages)

@@ -49,9 +49,9 @@ class Runner:
     def __init__(self, model: Model, setup: Setup, sizes: Sizes) -> None:
         config, peers, device = setup.config, setup.peers, setup.device
         self._model, self._setup, self._sizes, self._peers = model, setup, sizes, peers
-        self._on_gpu, sequences = device.type == "cuda", min(sizes.rows, sizes.step_tokens)
+        self._on_gpu = device.type == "cuda"
         self._rows = Rows(sizes, len(setup.grouping.groups))
-        self._outputs = Outputs(setup, self._rows, model.logits, sequences) if peers.is_last else None
+        self._outputs = Outputs(setup, self._rows, self._logits, sizes.lines) if peers.is_last else None
         self._feedback = Feedback(peers, self._rows) if peers.is_first and not peers.is_last else None
         block = Block(self._rows.tables + (self._outputs.tables if self._outputs else []), device)
         self.kv_store = KVStore(setup, sizes, self._rows.page_tables.device)
@@ -167,6 +167,9 @@ class Runner:
         assert self._outputs
         rows, last_tokens = self._inputs.samples(shape.lines)
         self._outputs.sample(self._hidden[last_tokens], rows, shape.chained)
+
+    def _logits(self, stream: torch.Tensor, rows: torch.Tensor | None = None) -> torch.Tensor:
+        return self._model.logits(stream)
 
     def _trial_step(self) -> Step:
         """A short request on the padding page that takes the optional paths around the graphs."""

@@ -24,6 +24,12 @@ class Setup:
     cache_scales: Tensor | None  # [layers, 2, kv heads] of the whole model, if the cache is float8.
     graphs: bool
     costs: Costs
+    extra_tokens: int = 0  # That adapters may add.
+
+    @property
+    def vocabulary(self) -> int:
+        """The width of a line of logits."""
+        return self.config.vocab_size + self.extra_tokens
 
     @property
     def grouping(self) -> Grouping:
