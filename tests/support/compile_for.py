@@ -23,6 +23,7 @@ from cypris_kernels.linear.tiles import linear_tile
 from cypris_kernels.mamba.convolution import convolve_triton
 from cypris_kernels.mamba.scan import selective_scan_triton
 from cypris_kernels.mamba.selection import split_and_norm_triton
+from cypris_kernels.ngram import look_up_drafts_triton
 from cypris_kernels.norm import NormStyle, add_norm_triton
 from cypris_kernels.packed.decode import dequantize_triton
 from cypris_kernels.packed.gpu import packed_linear_triton
@@ -152,6 +153,7 @@ def launch_everything():
     launch_latent_attention(torch.float8_e4m3fn)
     pages = torch.empty(3, 3, 4096, dtype=torch.int32)
     swap_pages_triton(pages, pages, torch.empty(1, 3, dtype=torch.int32))
+    look_up_drafts_triton(pages[0], *pages[0], 1, 4, 5)
 
     x = torch.empty(1, 4096, dtype=half)
     add_norm_triton(x, x, x[0], 0.1)
