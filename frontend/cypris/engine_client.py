@@ -12,7 +12,8 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
-from cypris.errors import ApiError, EngineDownError
+from cypris.catalog import Catalog
+from cypris.errors import ApiError, EngineDownError, NoModelError
 from cypris.served_model import ServedModel
 from cypris_proto import engine_messages as messages
 from cypris_proto.launch import Endpoint
@@ -33,29 +34,40 @@ class Receiver(Protocol):
 
 class EngineClient:
     def __init__(self, endpoint: Endpoint) -> None:
-        self.welcomed = asyncio.Event()  # Set by the first connection.
+        self.welcomed = asyncio.Event()  # Set by the first connection, with or without a model.
         self._endpoint = endpoint
         self._context = zmq.asyncio.Context()
         self._encode = msgspec.msgpack.Encoder().encode
-        self._link: tuple[zmq.asyncio.Socket, ServedModel] | None = None
-        self._outage = "the engine has not answered yet"
+        self._dealer: zmq.asyncio.Socket | None = None
+        self._catalog: Catalog | None = None
+        self._outage = "the engine has not answered yet"  # Why either of the two is missing.
         self._ids = itertools.count()
         self._receivers: dict[int, Receiver] = {}
         self._replies: deque[asyncio.Future[bytes]] = deque()
+        self._changes: dict[int, asyncio.Future[messages.AdminDone]] = {}
         self._interrupts: dict[int, Callable[[], None]] = {}
 
-    def require_model(self) -> ServedModel:
-        """Raises while the engine is away."""
-        if self._link is None:
+    def require_engine(self) -> None:
+        if self._dealer is None:
             raise EngineDownError(self._outage)
-        return self._link[1]
+
+    def require_catalog(self) -> Catalog:
+        """Raises while the engine is away, or has no model."""
+        self.require_engine()
+        if (catalog := self._catalog) is None:
+            raise NoModelError(self._outage)
+        return catalog
+
+    def require_model(self) -> ServedModel:
+        """The base model."""
+        return self.require_catalog().base
 
     def new_id(self) -> int:
         return next(self._ids)
 
     def submit(self, model: ServedModel, requests: list[messages.TokenRequest], receiver: Receiver) -> None:
-        if model is not self.require_model():
-            raise EngineDownError("the engine restarted while the request was being read")
+        if model.load is not self.require_model().load:
+            raise EngineDownError("the model was loaded anew while the request was under way")
         for request in requests:
             self._receivers[request.id] = receiver
             self._send(messages.Submit(request))
@@ -75,7 +87,7 @@ class EngineClient:
         self._send(note)
 
     def abort_key(self, key: bytes) -> None:
-        self.require_model()
+        self.require_engine()
         self._send(messages.KeyAbort(key))
 
     async def read_note(self, key: bytes) -> bytes:
@@ -85,7 +97,7 @@ class EngineClient:
         return await self.ask(messages.MetricsQuery())
 
     async def ask(self, query: messages.Query) -> bytes:
-        self.require_model()
+        self.require_engine()
         reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self._replies.append(reply)
         self._send(query)
@@ -94,18 +106,24 @@ class EngineClient:
         except TimeoutError:
             raise EngineDownError(f"the engine did not answer in {REPLY_SECONDS:.0f} s") from None
 
+    async def administer(self, change: messages.Change) -> messages.AdminDone:
+        """Waits as long as it takes, unless the engine goes away. By then this frontend serves what it changed."""
+        self.require_engine()
+        done = self._changes[change_id := self.new_id()] = asyncio.get_running_loop().create_future()
+        self._send(messages.Admin(change_id, change))
+        try:
+            return await done
+        finally:
+            del self._changes[change_id]
+
     def drop(self, reason: str) -> None:
         """Fail all that is open, and refuse more until the next connection."""
-        receivers = set(self._receivers.values())
-        self.abort(list(self._receivers), "abort")
-        if self._link:
-            self._link[1].close()
-        self._link, self._outage = None, reason
-        for receiver in receivers:
-            receiver.fail(EngineDownError(reason))
-        while self._replies:
-            if not (reply := self._replies.popleft()).done():
-                reply.set_exception(EngineDownError(reason))
+        self._drop_model(reason)
+        self._dealer = None
+        for waiting in (*self._replies, *self._changes.values()):
+            if not waiting.done():
+                waiting.set_exception(EngineDownError(reason))
+        self._replies.clear()
 
     def close(self) -> None:
         """After `run` has ended."""
@@ -132,7 +150,7 @@ class EngineClient:
         decode = msgspec.msgpack.Decoder(messages.ToFrontend).decode
         await dealer.send(self._encode(messages.Hello(messages.PROTOCOL_VERSION)))
         while True:
-            match decode(await dealer.recv()):
+            match message := decode(await dealer.recv()):
                 case messages.Outputs(outputs):
                     for output in outputs:
                         if receiver := (self._receivers.pop if output.finish else self._receivers.get)(output.id, None):
@@ -143,15 +161,40 @@ class EngineClient:
                 case messages.Interrupt(note_id):
                     if interrupt := self._interrupts.get(note_id):
                         interrupt()
-                case messages.Welcome() as welcome:
-                    self._link = dealer, await asyncio.to_thread(ServedModel, welcome)
-                    self._outage = ""
-                    if self.welcomed.is_set():
-                        self._link[1].prompts.template.prepare()
-                        log.info("The engine is back.")
+                case messages.AdminDone() as done:
+                    if (waiting := self._changes.get(done.id)) and not waiting.done():
+                        waiting.set_result(done)
+                case messages.AdapterAdded(adapter) if self._catalog:
+                    self._catalog.add(adapter)
+                case messages.AdapterRemoved(adapter_id) if self._catalog:
+                    self._catalog.remove(adapter_id)
+                case messages.Welcome():
+                    await self._meet(dealer, message)
+                case messages.NoModel(reason):
+                    self._drop_model(reason)
+                    self._dealer = dealer
                     self.welcomed.set()
                 case messages.Goodbye(reason):
                     return reason
+
+    async def _meet(self, dealer: zmq.asyncio.Socket, welcome: messages.Welcome) -> None:
+        if self._catalog:
+            self._drop_model("the model is being replaced")
+        self._catalog = await asyncio.to_thread(Catalog, welcome)
+        if self.welcomed.is_set():
+            self._catalog.base.prompts.template.prepare()
+            log.info(f"Serving {welcome.model_names[0]}." if self._dealer else "The engine is back.")
+        self._dealer, self._outage = dealer, ""
+        self.welcomed.set()
+
+    def _drop_model(self, reason: str) -> None:
+        receivers = set(self._receivers.values())
+        self.abort(list(self._receivers), "abort")
+        if self._catalog:
+            self._catalog.close()
+        self._outage, self._catalog = reason, None
+        for receiver in receivers:
+            receiver.fail(EngineDownError(reason))
 
     async def _watch(self, monitor: zmq.asyncio.Socket) -> str:
         shook_hands = False
@@ -161,5 +204,5 @@ class EngineClient:
         return "the engine has stopped" if shook_hands else "the engine refused the connection; check --engine-key"
 
     def _send(self, message: messages.ToEngine) -> None:
-        if self._link:
-            self._link[0].send(self._encode(message), zmq.NOBLOCK)
+        if self._dealer is not None:
+            self._dealer.send(self._encode(message), zmq.NOBLOCK)

@@ -16,3 +16,7 @@ class BadRequestError(ApiError):
 class EngineDownError(ApiError):
     def __init__(self, reason: str) -> None:
         super().__init__(503, reason, code="engine_unavailable")
+
+
+class NoModelError(EngineDownError):
+    """The engine answers, but its model has been unloaded, or is still loading."""

@@ -1,45 +1,59 @@
-"""All that a frontend knows of the model. It comes from the engine, on every connection."""
+"""The model as one request sees it: alone, or under an adapter. It all comes from the engine."""
 
 import random
-from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 from msgspec.structs import replace
 
 from cypris.calls.style import ChatStyle
-from cypris.errors import ApiError
 from cypris.grammar import Checker
 from cypris.text.lexicon import Lexicon
 from cypris.text.prompts import PromptBuilder
+from cypris_proto.adapters import NO_ADAPTER, Adapter
+from cypris_proto.description import TextInterface
 from cypris_proto.engine_messages import Welcome
 
 
 class ServedModel:
+    """It never changes, so a request that holds one is not touched by what is loaded or unloaded meanwhile."""
+
     def __init__(self, welcome: Welcome) -> None:
+        self.load = object()  # Its copies share this, and a model that is loaded later does not.
         self.names = welcome.model_names
         self.source = welcome.model_source
-        self.max_model_len = welcome.max_model_len
+        self.adapter = NO_ADAPTER
+        self.max_model_len = welcome.max_model_len  # What a soft prompt leaves of it.
         self.max_logprobs = welcome.max_logprobs
-        self.sampling_defaults = welcome.text.sampling_defaults
-        self.tokenizer_files = welcome.text.tokenizer
-        self.prompts = PromptBuilder(welcome.text)
-        self.lexicon = Lexicon(self.prompts)
-        self.chat = ChatStyle(self.prompts, self.tokenizer_files)
-        self.end_tokens = sorted({*welcome.text.end_tokens, *self.chat.end_tokens})
-        self.grammars = Checker(replace(welcome.text, end_tokens=self.end_tokens))
         self.seeds = random.Random(welcome.seed)
+        self._take_text(welcome.text, PromptBuilder(welcome.text))
 
-    def resolve_name(self, asked: str | None) -> str:
-        return resolve_name(self.names, asked)
+    def with_text(self, text: TextInterface) -> Self:
+        """It takes long enough to keep off the event loop. The copy has processes of its own to `close`."""
+        model = copy(self)
+        model._take_text(text, PromptBuilder(text))
+        return model
+
+    def with_adapter(self, adapter: Adapter) -> Self:
+        model = copy(self)
+        model.names, model.source, model.adapter = [adapter.source.name], adapter.source.path, adapter.id
+        model.max_model_len -= adapter.description.virtual_tokens
+        return model
+
+    def reply_name(self, asked: str | None) -> str:
+        """A request may leave the name out, or give one that the model only stands in for."""
+        return asked if asked and asked in self.names else self.names[0]
 
     def close(self) -> None:
-        """Ends the processes that render its templates and check its grammars."""
+        """Ends the idle processes that render its templates and check its grammars. Others end with this object."""
         self.prompts.template.close()
         self.grammars.close()
 
-
-def resolve_name(names: Sequence[str], asked: str | None) -> str:
-    """The name to answer under. A request may leave it out."""
-    if asked and asked not in names:
-        message = f"model: {asked[:200]!r} is not served here; use {' or '.join(map(repr, names))}"
-        raise ApiError(404, message, field="model", code="model_not_found")
-    return asked or names[0]
+    def _take_text(self, text: TextInterface, prompts: PromptBuilder) -> None:
+        self.sampling_defaults = text.sampling_defaults
+        self.tokenizer_files = text.tokenizer
+        self.prompts = prompts
+        self.lexicon = Lexicon(prompts)
+        self.chat = ChatStyle(prompts, text.tokenizer)
+        self.end_tokens = sorted({*text.end_tokens, *self.chat.end_tokens})
+        self.grammars = Checker(replace(text, end_tokens=self.end_tokens))

@@ -26,14 +26,13 @@ def anthropic_routes(engine: EngineClient) -> APIRouter:
 
     def route(path: str, answer: Answer) -> None:
         def respond(body: MessagesBody, ignored: list[str]) -> Response:
-            model, chat = engine.require_model(), Chat(ignored, FIELD_NAMES)
-            body.model = body.served_name(model)
+            model, chat = body.served_model(engine.require_catalog()), Chat(ignored, FIELD_NAMES)
             translated = translate(body, chat)
             with chat.in_the_clients_words():
                 return answer(body, translated, model, chat.headers())
 
         async def endpoint(request: Request) -> Response:
-            return await answer_body(request, lambda raw: read_translated(raw, MessagesBody), respond)
+            return await answer_body(engine, request, lambda raw: read_translated(raw, MessagesBody), respond)
 
         router.add_route(path, endpoint, ["POST"])
 
@@ -42,7 +41,7 @@ def anthropic_routes(engine: EngineClient) -> APIRouter:
         if (tokens := len(request.prompts[0])) > (most := model.max_model_len - 1):
             # Agents look for these words, and shorten the conversation by the numbers.
             raise BadRequestError(None, f"prompt is too long: {tokens} tokens > {most} maximum")
-        generation, name = Generation(engine, model, request), model.resolve_name(body.model)
+        generation, name = Generation(engine, model, request), model.reply_name(body.model)
         wording = MessageWording(generation, name, hide_thinking=body.thinking.display == "omitted")
         return MessageResponse(generation, wording, headers | {"request-id": wording.id}, stream=body.stream)
 

@@ -125,8 +125,8 @@ class Generation:
         stop_tokens = request.stop_tokens + ([] if request.ignore_eos else model.end_tokens)
         for number in range(count):
             seeded = replace(sampling, seed=_choice_seed(seed, number))
-            request_id = self._link.engine.new_id()
-            spec = TokenRequest(request_id, prompt, len(prompt), max_tokens, seeded, stop_tokens, request.cache_salt)
+            ask = (prompt, len(prompt), max_tokens, seeded, stop_tokens, request.cache_salt)
+            spec = TokenRequest(self._link.engine.new_id(), *ask, adapter=model.adapter)
             choices.append(kind(len(self.choices) + number, spec, request, model))
         return choices
 

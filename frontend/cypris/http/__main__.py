@@ -12,10 +12,10 @@ import uvicorn
 import uvloop
 
 from cypris.engine_client import EngineClient
+from cypris.errors import EngineDownError
 from cypris.http import replies
 from cypris.http.app import build_app
 from cypris.http.root_path import EitherPrefix
-from cypris.served_model import ServedModel
 from cypris_proto.config import HttpConfig
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import FrontendLaunch
@@ -79,17 +79,22 @@ async def _serve(launch: FrontendLaunch, parent: Parent) -> None:
     async def listen() -> None:
         # Not before: a connection would otherwise go to a frontend that cannot serve it yet.
         await engine.welcomed.wait()
-        line = _ready_line(engine.require_model(), http, listener.getsockname()[1])
-        engine.require_model().prompts.template.prepare()
+        line = _ready_line(engine, http, listener.getsockname()[1])
+        with contextlib.suppress(EngineDownError):
+            engine.require_model().prompts.template.prepare()
         gc.freeze()
         await _Server(config, engine, lambda: parent.report_ready(line)).serve([listener])
 
     await next(asyncio.as_completed([engine.run(), listen()]))
 
 
-def _ready_line(model: ServedModel, http: HttpConfig, port: int) -> str:
+def _ready_line(engine: EngineClient, http: HttpConfig, port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http.host, http.host)
     url = f"{'https' if http.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    try:
+        model = engine.require_model()
+    except EngineDownError as error:
+        return f"Cypris is ready at {url}, without a model: {error}"
     route, body = "completions", '{"prompt": "Hello", "max_tokens": 64}'
     if model.prompts.template.usable:
         route, body = "chat/completions", '{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}'

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
+from cypris.catalog import Catalog, check_name
 from cypris.engine_client import EngineClient
-from cypris.errors import BadRequestError
+from cypris.errors import BadRequestError, NoModelError
 from cypris.http.body import ignored_fields_header
 from cypris.http.intake import answer_body
 from cypris.http.replies import GenerationResponse, Json, json_response
@@ -27,23 +28,23 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
         """`answer` may run on a thread. Plain routes skip FastAPI's own parsing, which a first token would wait for."""
 
         def respond(body: Body, ignored: list[str]) -> Response:
-            model = engine.require_model()
-            model.resolve_name(body.model)
-            return answer(body, model, ignored_fields_header(ignored))
+            return answer(body, engine.require_catalog().model(body.model), ignored_fields_header(ignored))
 
         async def endpoint(request: Request) -> Response:
-            return await answer_body(request, lambda raw: read_fields(raw, kind), respond)
+            return await answer_body(engine, request, lambda raw: read_fields(raw, kind), respond)
 
         router.add_route(path, endpoint, ["POST"])
 
-    def card(model: ServedModel, name: str) -> Json:
+    def card(catalog: Catalog, name: str) -> Json:
+        base, adapter = catalog.base, catalog.adapters.get(name)
+        model = base.with_adapter(adapter) if adapter else base
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "cypris",
             "root": model.source,
-            "parent": None,
+            "parent": base.names[0] if adapter else None,
             "max_model_len": model.max_model_len,
         }
 
@@ -52,13 +53,17 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
 
     @router.get("/v1/models")
     async def models() -> Response:
-        model = engine.require_model()
-        return json_response({"object": "list", "data": [card(model, name) for name in model.names]})
+        try:
+            catalog = engine.require_catalog()
+        except NoModelError:
+            return json_response({"object": "list", "data": []})
+        return json_response({"object": "list", "data": [card(catalog, name) for name in catalog.names]})
 
     @router.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        model = engine.require_model()
-        return json_response(card(model, model.resolve_name(name)))
+        catalog = engine.require_catalog()
+        check_name(catalog.names, name)
+        return json_response(card(catalog, name or catalog.names[0]))
 
     route("/v1/completions", CompletionBody, generate)
     route("/v1/chat/completions", ChatBody, generate)

@@ -29,7 +29,7 @@ class _Wording(ABC):
     def __init__(self, body: GenerationBody, model: ServedModel, generation: Generation) -> None:
         self.id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
         self._generation, self._vocabulary = generation, model.prompts.vocabulary
-        name = model.resolve_name(body.model)
+        name = model.reply_name(body.model)
         self._head = {"id": self.id, "object": self.CHUNK_OBJECT, "created": int(time.time()), "model": name}
         self._final_usage = bool(body.stream_options and body.stream_options.include_usage is not False)
         self._running_usage = bool(body.stream_options and body.stream_options.continuous_usage_stats)

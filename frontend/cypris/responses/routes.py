@@ -37,8 +37,7 @@ def responses_routes(engine: EngineClient) -> APIRouter:
 
     def route(path: str, answer: Callable[[_Asked, ServedModel], Response]) -> None:
         def respond(body: ResponsesBody, conversation: Conversation, chat: Chat) -> Response:
-            model, toolbox = engine.require_model(), Toolbox(chat)
-            body.model = body.served_name(model)
+            model, toolbox = body.served_model(engine.require_catalog()), Toolbox(chat)
             translated = translate(body, conversation.earlier, conversation.items, chat, toolbox)
             with chat.in_the_clients_words():
                 if body.truncation == "auto":
@@ -57,7 +56,7 @@ def responses_routes(engine: EngineClient) -> APIRouter:
 
     def create(asked: _Asked, model: ServedModel) -> Response:
         body, generation = asked.body, Generation(engine, model, chat_request(asked.translated, model))
-        wording = ResponseWording(body, generation, model.resolve_name(body.model), asked.toolbox)
+        wording = ResponseWording(body, generation, model.reply_name(body.model), asked.toolbox)
         stored = asked.conversation if body.store else None
         return StoringResponse(generation, wording, asked.headers, stored, stream=body.stream)
 

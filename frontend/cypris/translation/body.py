@@ -3,6 +3,7 @@
 import re
 from typing import Any, ClassVar, TypeVar
 
+from cypris.catalog import Catalog
 from cypris.errors import BadRequestError
 from cypris.generation.fields import ModelBody, SamplingBody
 from cypris.http.body import decode_fields, parse
@@ -25,10 +26,10 @@ class TranslatedBody(ModelBody, kw_only=True):
     def is_slow(self) -> bool:
         return True
 
-    def served_name(self, model: ServedModel) -> str:
+    def served_model(self, catalog: Catalog) -> ServedModel:
         """Agents ask for their vendor's models unless told otherwise, and for side tasks even then."""
-        stands_in = self.model and self.model not in model.names and self.VENDORS_MODELS.match(self.model)
-        return model.resolve_name(None if stands_in else self.model)
+        stands_in = self.model and not catalog.takes_adapters and self.VENDORS_MODELS.match(self.model)
+        return catalog.model(None if stands_in else self.model)
 
 
 Body = TypeVar("Body", bound=TranslatedBody)

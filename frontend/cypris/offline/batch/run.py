@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 
+from cypris.catalog import check_name
 from cypris.errors import ApiError, BadRequestError
 from cypris.offline.batch.ledger import Ledger, Line
 from cypris.offline.batch.lines import Envelope, numbered_lines
@@ -18,7 +19,6 @@ from cypris.offline.engine import EngineError, LocalEngine
 from cypris.offline.feed import Job, feed
 from cypris.offline.progress import Progress
 from cypris.openai.intake import prepare
-from cypris.served_model import resolve_name
 from cypris.terminal.escapes import printable
 from cypris_proto.config import BatchConfig, ModelConfig
 from cypris_proto.errors import StartupError
@@ -90,7 +90,7 @@ class _Batch:
                 raise BadRequestError("custom_id", f"{given!r} is already used on line {first}")
             custom_id = given
             request = envelope.request()
-            resolve_name(self._names, request.body.model)
+            check_name(self._names, request.body.model)
         except ApiError as error:
             line = Line(number, result_id(self._digest, text, f"{number} {error}"), custom_id)
             self._ledger.add(line, self._failure(line, error), refused=True)

@@ -1,0 +1,103 @@
+"""The names that an engine serves: one model's, and its adapters'."""
+
+import threading
+from collections.abc import Collection
+from functools import partial
+
+from msgspec.structs import replace
+
+from cypris.errors import ApiError
+from cypris.postponing import wait_or_postpone
+from cypris.served_model import ServedModel
+from cypris_proto.adapters import Adapter
+from cypris_proto.engine_messages import Welcome
+
+KEPT_TEXTS = 16  # Adapters' own tokenizers and templates, with their processes. One that was let go is built again.
+MOST_NAMED = 16  # In an error.
+
+
+class Catalog:
+    """The event loop changes it, and any thread reads it."""
+
+    def __init__(self, welcome: Welcome) -> None:
+        self.base = ServedModel(welcome)
+        self.adapters: dict[str, Adapter] = {}  # By name. It is replaced, never changed.
+        self._takes_adapters = getattr(welcome, "takes_adapters", False)
+        self._texts: dict[str, ServedModel] = {}  # By key, least recently used first.
+        self._texts_lock, self._building = threading.Lock(), threading.Lock()
+        for adapter in welcome.adapters:
+            self.add(adapter)
+
+    @property
+    def takes_adapters(self) -> bool:
+        """If so, an unknown name may be that of one that has gone, and the model must not stand in for it."""
+        return self._takes_adapters or bool(self.adapters)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.base.names, *self.adapters]
+
+    def add(self, adapter: Adapter) -> None:
+        if twin := next((other for other in self.adapters.values() if other.text_key == adapter.text_key), None):
+            # Equal texts are held once: a tokenizer's definition has megabytes.
+            adapter = replace(adapter, description=replace(adapter.description, text=twin.description.text))
+        self.adapters = self.adapters | {adapter.source.name: adapter}
+        self._trim()
+
+    def remove(self, adapter_id: int) -> None:
+        self.adapters = {name: adapter for name, adapter in self.adapters.items() if adapter.id != adapter_id}
+        self._trim()
+
+    def is_slow(self, name: str | None) -> bool:
+        """Whether `model` would have to build a tokenizer."""
+        adapter = self.adapters.get(name or "")
+        return bool(adapter and adapter.description.text and adapter.text_key not in self._texts)
+
+    def model(self, name: str | None) -> ServedModel:
+        """Without a name, the base model."""
+        if adapter := (adapters := self.adapters).get(name or ""):
+            return self.under(adapter)
+        check_name([*self.base.names, *adapters], name)
+        return self.base
+
+    def under(self, adapter: Adapter) -> ServedModel:
+        if not adapter.description.text:
+            return self.base.with_adapter(adapter)
+        return (self._recall(adapter) or wait_or_postpone(partial(self._build, adapter))).with_adapter(adapter)
+
+    def close(self) -> None:
+        self.adapters = {}
+        self._trim()
+        self.base.close()
+
+    def _recall(self, adapter: Adapter) -> ServedModel | None:
+        with self._texts_lock:
+            if model := self._texts.pop(adapter.text_key, None):
+                self._texts[adapter.text_key] = model
+        return model
+
+    def _build(self, adapter: Adapter) -> ServedModel:
+        assert adapter.description.text
+        with self._building:
+            if not (model := self._recall(adapter)):
+                model = self.base.with_text(adapter.description.text)
+                with self._texts_lock:
+                    self._texts[adapter.text_key] = model
+        self._trim()
+        return model
+
+    def _trim(self) -> None:
+        with self._texts_lock:
+            wanted = {adapter.text_key for adapter in self.adapters.values()}
+            kept = [key for key in self._texts if key in wanted][-KEPT_TEXTS:]
+            dropped = [self._texts.pop(key) for key in self._texts.keys() - kept]
+        for model in dropped:
+            model.close()
+
+
+def check_name(names: Collection[str], asked: str | None) -> None:
+    """A request may leave it out."""
+    if asked and asked not in names:
+        listed = [*map(repr, list(names)[:MOST_NAMED]), *["another of /v1/models"] * (len(names) > MOST_NAMED)]
+        message = f"model: {asked[:200]!r} is not served here; use {' or '.join(listed)}"
+        raise ApiError(404, message, field="model", code="model_not_found")
