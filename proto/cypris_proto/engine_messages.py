@@ -139,6 +139,7 @@ class UnloadModel(Struct, tag=True):
 
 
 Change = LoadAdapter | UnloadAdapter | LoadModel | UnloadModel
+Cause = Literal["request", "not found", "busy"]
 
 
 class Admin(Struct, tag=True):
@@ -151,7 +152,7 @@ class AdminDone(Struct, tag=True):
 
     id: int
     fault: str | None = None
-    cause: Literal["request", "not found", "busy"] = "request"  # Of the fault.
+    cause: Cause = "request"  # Of the fault.
 
 
 class AdapterAdded(Struct, tag=True):
@@ -180,6 +181,7 @@ class Welcome(Struct, tag=True):
     max_logprobs: int
     seed: int  # This frontend draws from it for requests that bring no seed.
     adapters: list[Adapter] = []
+    takes_adapters: bool = False  # Whether it has room for any.
 
 
 class Outputs(Struct, tag=True):
