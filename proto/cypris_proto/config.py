@@ -12,6 +12,7 @@ MOST_GIBIBYTES = 2**20
 MOST_RANKS = 256
 MOST_DRAFTS = 16
 NGRAM = "[ngram]"
+NGRAM_NAMES = (NGRAM, "ngram")
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -156,6 +157,17 @@ class AdapterConfig(Options, frozen=True, kw_only=True):
         option("The most virtual tokens. Default, or 0: those of --prompt-adapters, and at least 128."),
     ] = 0
 
+    def __post_init__(self) -> None:
+        names = set()
+        for flag, entries in (("--lora-modules", self.lora_modules), ("--prompt-adapters", self.prompt_adapters)):
+            for entry in entries:
+                name, _, path = entry.partition("=")
+                if not (name and path):
+                    raise StartupError(f"{flag} takes every word that follows as NAME=PATH, and {entry[:200]!r} is not")
+                if name in names:
+                    raise StartupError(f"{flag}: two adapters are named {name[:200]!r}")
+                names.add(name)
+
     @property
     def lora_slots(self) -> int:
         if not (self.enable_lora or self.lora_modules):
@@ -212,9 +224,21 @@ class SpeculationConfig(Options, frozen=True, kw_only=True):
         Positive | None, option("Draft nothing while this many requests run.")
     ] = None
 
+    def __post_init__(self) -> None:
+        method, model = self.speculative_method, self.speculative_model
+        if method == "ngram" and model and model not in NGRAM_NAMES:
+            raise StartupError(f"--speculative-method ngram uses no model, but --speculative-model is {model[:200]!r}")
+        if method not in ("auto", "ngram") and model in (None, *NGRAM_NAMES):
+            raise StartupError(f"--speculative-method {method} needs a folder or a model id as --speculative-model")
+        if self.ngram_prompt_lookup_min > self.ngram_prompt_lookup_max:
+            raise StartupError(
+                f"--ngram-prompt-lookup-min {self.ngram_prompt_lookup_min} is above "
+                f"--ngram-prompt-lookup-max {self.ngram_prompt_lookup_max}"
+            )
+
     @property
     def looks_up(self) -> bool:
-        return self.speculative_method == "ngram" or self.speculative_model in (NGRAM, "ngram")
+        return self.speculative_method == "ngram" or self.speculative_model in NGRAM_NAMES
 
     @property
     def drafts(self) -> int:
@@ -351,7 +375,11 @@ class HttpConfig(Options, frozen=True, kw_only=True):
     ] = ()
     admin_key: Annotated[
         Text | None,
-        option("Counts as one more API key. No route needs it.", env=("APHRODITE_ADMIN_KEY",), env_wins=True),
+        option(
+            "Turns the admin routes on, which need it. It is also an API key.",
+            env=("APHRODITE_ADMIN_KEY",),
+            env_wins=True,
+        ),
     ] = None
     allowed_origins: Annotated[tuple[Text, ...], option("Origins that browsers may call from.")] = ("*",)
     allowed_methods: Annotated[tuple[Text, ...], option("Methods that they may use.")] = ("*",)

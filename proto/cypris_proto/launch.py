@@ -1,8 +1,25 @@
 """What each service is told when its process starts."""
 
-from msgspec import Struct
+from typing import Self, TypeVar
 
-from cypris_proto.config import EngineConfig, HttpConfig, LogLevel, ModelConfig, ParallelConfig
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cypris_proto.config import EngineConfig, HttpConfig, LogLevel, ModelConfig, Options, ParallelConfig
+from cypris_proto.errors import StartupError
+
+Group = TypeVar("Group", bound=Options)
+
+# They describe the server and its machines, so a model that is loaded later gets them from the command line.
+LASTING_OPTIONS = (
+    "device",
+    "download_dir",
+    "use_modelscope",
+    "metrics_prefix",
+    "disable_log_stats",
+    "distributed_executor_backend",
+    "rank_timeout",
+)
 
 
 class Endpoint(Struct, frozen=True):
@@ -29,6 +46,21 @@ class EngineLaunch(Launch, frozen=True):
     engine: EngineConfig
     parallel: ParallelConfig
     endpoint: Endpoint
+
+    def with_model(self, model: ModelConfig, engine: EngineConfig, parallel: ParallelConfig) -> Self:
+        """For a model that an admin loads. Call it on the launch that the server was started with."""
+        if model.trust_remote_code and not self.model.trust_remote_code:
+            raise StartupError("trust_remote_code needs a server that was started with --trust-remote-code")
+        return replace(
+            self,
+            model=_inherit(model, self.model),
+            engine=_inherit(engine, self.engine),
+            parallel=_inherit(parallel, self.parallel),
+        )
+
+
+def _inherit(group: Group, first: Group) -> Group:
+    return replace(group, **{name: getattr(first, name) for name in LASTING_OPTIONS if name in group.__struct_fields__})
 
 
 class NodeLaunch(Launch, frozen=True):

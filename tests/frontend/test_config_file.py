@@ -10,10 +10,11 @@ import sys
 
 import pytest
 
+from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options
 from cypris.cli.flags import read_group
 from cypris.cli.legacy import FOREIGN, check_legacy_flags
 from cypris.cli.main import main
-from cypris.cli.serve import ENGINE_GROUPS, RUN_GROUPS, parse, read_engine_options
+from cypris.cli.serve import RUN_GROUPS, parse
 from cypris_proto.config import HttpConfig
 from cypris_proto.errors import StartupError
 
@@ -152,10 +153,10 @@ def test_each_command_takes_its_part_of_one_file(tmp_path):
         (f"api_kyes:\n- {SECRET}", "line 1: .*did you mean 'api_keys'"),
         ("rope_scalng:\n  type: yarn", "line 1: .*did you mean 'rope_scaling'"),
         ("speculativ_config: {model: draft}", "did you mean 'speculative_config'"),
-        ("speculative_config: {model: draft}", "line 1: speculative_config is not supported"),
+        ("speculative_config: {modle: draft}", "line 1: speculative_config has no key 'modle': did you mean 'model'"),
         ("hf_overrides:\n  rope_theta: 5", "line 1: hf_overrides is not supported"),
-        ("lora_args:\n- enable_lora: true", "line 2: enable_lora is not supported: merge"),
-        ("lora_args:\n- lora_modules:\n  - one:\n  - two: /x", "line 2: lora_modules is not supported"),
+        ("lora_args:\n- enable_lora: true\n- max_loras: many", "line 3: max_loras: 'many' is not a whole number"),
+        ("lora_args:\n- lora_modules:\n  - one:\n  - two: [/x]", "line 2: lora_modules: .*path are text"),
         ("tokenizer-mode: mistral", "line 1: tokenizer_mode mistral is not supported"),
         (f"hf_token: {SECRET}", "line 1: hf_token is not supported: set HF_TOKEN"),
         ("port: web", "line 1: port: 'web' is not a whole number"),
@@ -222,7 +223,7 @@ def test_other_servers_flags_pass_unless_they_ask_for_what_is_missing(caplog):
     assert read(" ".join(["m", *(words[flag] for flag in FOREIGN if flag.is_retired)])) == read("m")
     for flag in (flag for flag in FOREIGN if not flag.is_retired):
         with pytest.raises(StartupError, match=f"{flag.spelling}( 7)? is not supported"):
-            read(f"m {words[flag]}")
+            read(f"m --enable-lora --speculative-model [ngram] {words[flag]}")
 
 
 def test_the_parsers_take_vllms_names_and_any_word_for_off():
@@ -261,7 +262,7 @@ def test_the_ways_to_turn_the_prefix_cache_off(saved):
         ("run --max-modle-len 5 m", "there is no flag '--max-modle-len': did you mean '--max-model-len'"),
         (f"run m --api-kye={SECRET}", "did you mean '--api-key'"),
         (f"plan m --api-kye {SECRET}", "did you mean '--api-key'"),
-        ("run m --lora-modules a=b c=d", "--lora-modules is not supported"),
+        ("run m --lora-modules a=b a=d", "--lora-modules: two adapters are named 'a'"),
         ("frontend --middleware a.b", "--middleware is not supported"),
         ("engine m --port 1", "--port is a flag of cypris run, but not of this command"),
         ("run m --ssl-cert-reqs 2", "needs --ssl-certfile and --ssl-ca-certs"),

@@ -4,9 +4,10 @@ import shlex
 
 import pytest
 
+from cypris.cli.engine_options import read_engine_options
 from cypris.cli.flags import read_group
 from cypris.cli.reference import options_page
-from cypris.cli.serve import RUN_GROUPS, parse, read_engine_options
+from cypris.cli.serve import RUN_GROUPS, parse
 from cypris_proto.byte_sizes import GIB, MIB, parse_size
 from cypris_proto.config import EngineConfig, HttpConfig, ModelConfig, ParallelConfig
 from cypris_proto.errors import StartupError

@@ -234,8 +234,8 @@ def test_bad_arguments_are_refused_before_a_start():
         LLM("model", tensor_paralel_size=2)
     with pytest.raises(ValueError, match="gpu-memory-utilization"):
         LLM("model", gpu_memory_utilization=2)
-    with pytest.raises(ValueError, match="enable-lora is not supported"):
-        LLM("model", enable_lora=True)
+    with pytest.raises(ValueError, match="speculative-config: method: 'medusa' is not one of"):
+        LLM("model", speculative_config={"method": "medusa"})
 
 
 def test_the_command_does_not_import_the_class():

@@ -2,8 +2,9 @@
 
 import argparse
 
+from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options
 from cypris.cli.flags import read_group
-from cypris.cli.serve import ENGINE_GROUPS, parse, read_engine_options
+from cypris.cli.serve import parse
 from cypris_proto.config import BatchConfig, LogConfig
 from cypris_proto.process import configure_logging
 

@@ -2,18 +2,22 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from msgspec import inspect
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from cypris.cli.adapter_options import LISTS
 from cypris.cli.flags import FileValue, Flag, read_switch
 from cypris.cli.legacy import FOREIGN, Foreign
-from cypris.cli.yaml_tree import Tree, is_empty
+from cypris.cli.yaml_tree import MOST_BYTES, Tree, is_empty
 from cypris.spelling import did_you_mean
+from cypris_proto.config import NGRAM
 from cypris_proto.errors import StartupError
+from cypris_proto.text_files import read_text
 
 NAME = re.compile(r"\w{1,80}", re.ASCII)
 
@@ -21,13 +25,17 @@ NAME = re.compile(r"\w{1,80}", re.ASCII)
 class ConfigFile:
     """`values` has what the file sets, by its place among the parsed arguments."""
 
-    def __init__(self, path: str, flags: Sequence[Flag]) -> None:
+    def __init__(self, name: str, text: str, flags: Sequence[Flag]) -> None:
         self._known: dict[str, Flag | Foreign] = {_key(flag.spelling): flag for flag in FOREIGN}
         self._known |= {_key(spelling): flag for flag in flags for spelling in flag.spellings}
-        self._tree = Tree(path)
+        self._tree = Tree(name, text)
         self.values: dict[str, FileValue] = {}
         for document in self._tree.documents:
             self._read_section(document)
+
+    @classmethod
+    def at(cls, path: str, flags: Sequence[Flag]) -> Self:
+        return cls(path, read_text(os.path.expanduser(path), MOST_BYTES), flags)
 
     def _read_section(self, section: Node) -> None:
         for key, value in self._entries(section):
@@ -82,7 +90,9 @@ def _key(spelling: str) -> str:
 
 
 def _takes_map(flag: Flag | Foreign) -> bool:
-    return not flag.is_switch if isinstance(flag, Foreign) else isinstance(flag.kind, inspect.DictType)
+    if isinstance(flag, Foreign):
+        return not flag.is_switch
+    return isinstance(flag.kind, inspect.DictType) or flag.field in LISTS
 
 
 def _wording(flag: Flag | Foreign, node: Node, source: str) -> str | None:
@@ -92,8 +102,10 @@ def _wording(flag: Flag | Foreign, node: Node, source: str) -> str | None:
     if isinstance(node, ScalarNode):
         word: str = node.value
         return None if isinstance(flag, Flag) and _means_unset(flag, word) else word
+    if [item.value for item in node.value if isinstance(item, ScalarNode)] == ["ngram"] and not flag.is_list:
+        return NGRAM  # Written without quotes, it is a list to YAML.
     if _takes_map(flag):
-        return json.dumps(_data(node))
+        return json.dumps(_data(node, as_text=isinstance(flag, Flag) and flag.field in (*LISTS, "speculative_config")))
     if flag.is_list and all(isinstance(item, ScalarNode) for item in node.value):
         return json.dumps([item.value for item in node.value if not is_empty(item)])
     takes = "one value or a list of them" if flag.is_list else "one value"
@@ -110,12 +122,14 @@ def _means_unset(flag: Flag, word: str) -> bool:
     return word.lower() == "false" and not flag.is_switch
 
 
-def _data(node: Node) -> Any:
-    """As JSON would have it. A number counts as one in quotes too."""
+def _data(node: Node, as_text: bool) -> Any:
+    """As JSON would have it. A number counts as one in quotes too. `as_text` is for values that are parsed later."""
     if isinstance(node, MappingNode):
-        return {str(_data(key)): _data(value) for key, value in node.value}
+        return {str(_data(key, as_text)): _data(value, as_text) for key, value in node.value}
     if isinstance(node, SequenceNode):
-        return [_data(item) for item in node.value]
+        return [_data(item, as_text) for item in node.value]
+    if as_text:
+        return None if is_empty(node) else node.value
     for number in (int, float):
         with contextlib.suppress(ValueError):
             return number(node.value)

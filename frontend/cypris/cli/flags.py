@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -20,6 +20,7 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "n
 FIRST_PLEASE = "Give it first (a flag such as --api-keys takes every word that follows), or in the --config file."
 SCALED = re.compile(r"(\d{1,20}(?:\.\d{0,20})?(?:[eE]\+?\d{1,2})?)([kKmM]?)", re.ASCII)
 SCALES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+FLAG, VARIABLE, FILE = range(3)
 
 
 class FileValue(str):
@@ -31,6 +32,18 @@ class FileValue(str):
         value = super().__new__(cls, word)
         value.source = source
         return value
+
+
+class Given(NamedTuple):
+    """An option's value, not yet parsed."""
+
+    word: Any  # Text, or for a list several.
+    source: str
+    standing: int  # The lowest counts.
+
+    @property
+    def is_variable(self) -> bool:
+        return self.standing == VARIABLE
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,13 @@ def read_switch(word: str, source: str) -> bool:
     return BOOLEANS[word.lower()]
 
 
+def decode_json(word: str, source: str) -> Any:
+    try:
+        return msgspec.json.decode(str(word))
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise StartupError(f"{source}: {error}") from None
+
+
 def _whole_number(word: str) -> int:
     if (scaled := SCALED.fullmatch(word)) and (number := Fraction(scaled[1]) * SCALES[scaled[2]]).denominator == 1:
         return int(number)
@@ -140,28 +160,33 @@ def add_flags(parser: argparse.ArgumentParser, group: type[Options]) -> None:
         section.add_argument(*flag.spellings, metavar=flag.placeholder, help=text.replace("%", "%%"), **count)
 
 
-def read_group(arguments: argparse.Namespace, group: type[Group], flag_only: str = "") -> Group:
-    """The field `flag_only` is not read from the environment."""
+def read_group(arguments: argparse.Namespace, group: type[Group]) -> Group:
+    return build_group(group, find_given(arguments, group))
+
+
+def find_given(arguments: argparse.Namespace, group: type[Options], *, environment: bool = True) -> dict[str, Given]:
+    """By field, the value that counts: that of the flag, the environment or the file."""
+    found = {}
+    for flag in flags_of(group):
+        offers = [Given(_variable(name), name, VARIABLE) for name in flag.variables if environment]
+        if isinstance(word := getattr(arguments, flag.field), FileValue):
+            offers.append(Given(word, word.source, FILE))
+        else:
+            offers.insert(len(offers) if flag.variables_win else 0, Given(word, flag.spellings[0], FLAG))
+        if first := next((offer for offer in offers if offer.word is not None), None):
+            found[flag.field] = first
+    return found
+
+
+def build_group(group: type[Group], given: dict[str, Given]) -> Group:
     values = {}
     for flag in flags_of(group):
-        variables = () if flag.field == flag_only else flag.variables
-        for given, source in _by_precedence(flag, getattr(arguments, flag.field), variables):
-            if given is not None:
-                values[flag.field] = flag.parse(given, source)
-                break
-        else:
-            if flag.default is msgspec.NODEFAULT:
-                hint = f" {FIRST_PLEASE}" if flag.field == "model" else ""
-                raise StartupError(f"{flag.spellings[0]} is required. {flag.description}{hint}")
+        if each := given.get(flag.field):
+            values[flag.field] = flag.parse(each.word, each.source)
+        elif flag.default is msgspec.NODEFAULT:
+            hint = f" {FIRST_PLEASE}" if flag.field == "model" else ""
+            raise StartupError(f"{flag.spellings[0]} is required. {flag.description}{hint}")
     return group(**values)
-
-
-def _by_precedence(flag: Flag, given: Any, variables: tuple[str, ...]) -> list[tuple[Any, str]]:
-    """Values with their sources: the flag, the environment, the file."""
-    from_variables = [(_variable(name), name) for name in variables]
-    if isinstance(given, FileValue):
-        return [*from_variables, (given, given.source)]
-    return [*(from_variables if flag.variables_win else []), (given, flag.spellings[0]), *from_variables]
 
 
 def normalize(words: list[str], switches: set[str]) -> list[str]:

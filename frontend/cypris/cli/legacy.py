@@ -5,9 +5,10 @@ In the tables, a bare flag is a switch. One with = takes a value, and one with =
 
 import argparse
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cypris.cli.flags import BOOLEANS, FileValue
+from cypris.cli.flags import BOOLEANS, FileValue, Given
 from cypris_proto.config import MOST_GIBIBYTES
 from cypris_proto.errors import StartupError
 
@@ -37,13 +38,11 @@ RETIRED = {
     "tool calls and reasoning are on unless their parser is none": "--enable-auto-tool-choice --enable-reasoning",
     "only text is served": """--limit-mm-per-prompt= --language-model-only --mm-processor-cache-gb=
         --disable-mm-preprocessor-cache""",
-    "there are no adapters": """--max-loras= --max-lora-rank= --lora-extra-vocab-size= --lora-dtype= --max-cpu-loras=
-        --long-lora-scaling-factors= --fully-sharded-loras --max-prompt-adapters= --max-prompt-adapter-token=""",
-    "there is no speculative decoding": """--num-speculative-tokens= --speculative-max-model-len=
-        --speculative-model-quantization= --speculative-draft-tensor-parallel-size= --speculative-disable-by-batch-size=
-        --ngram-prompt-lookup-max= --ngram-prompt-lookup-min= --spec-decoding-acceptance-method=
-        --typical-acceptance-sampler-posterior-threshold= --typical-acceptance-sampler-posterior-alpha=
-        --disable-logprobs-during-spec-decoding=""",
+    "adapters have the model's type, and are split as its layers are": """--lora-dtype= --fully-sharded-loras
+        --specialize-active-lora""",
+    "drafts are verified exactly, and have their logprobs": """--typical-acceptance-sampler-posterior-threshold=
+        --typical-acceptance-sampler-posterior-alpha= --disable-logprobs-during-spec-decoding=
+        --speculative-disable-mqa-scorer""",
 }
 # Refused unless they are off, or have one of the values after the =, which say what happens here anyway.
 ABSENT = {
@@ -56,9 +55,11 @@ ABSENT = {
     "ranks split layers and stages only": """--enable-expert-parallel -ep --enable-eplb --decode-context-parallel-size=1
         --prefill-context-parallel-size=1""",
     "use --distributed-executor-backend ray": "--worker-use-ray --nnodes=1 --node-rank= --master-addr= --master-port=",
-    "merge the adapter into the model": """--enable-lora --lora-modules=... --qlora-adapter-name-or-path=
-        --enable-prompt-adapter --prompt-adapters=...""",
-    "there is no speculative decoding": "--speculative-model= --speculative-config= -sc=",
+    "use --lora-modules, and -q bitsandbytes": "--qlora-adapter-name-or-path=",
+    "an adapter applies to the layers that it names, in text models": """--lora-target-modules=... --default-mm-loras=
+        --enable-tower-connector-lora""",
+    "beside LoRA, all adapters share the model's --rope-scaling": "--long-lora-scaling-factors=",
+    "beside speculation, only exact acceptance is offered": "--spec-decoding-acceptance-method=rejection_sampler",
     "llguidance is the one grammar backend": "--structured-outputs-config=",
     "only text generation is served": """--task=auto,generate --runner=auto,generate --convert=auto --pooler-config=
         --override-pooler-config= --mm-processor-kwargs= --allowed-local-media-path= --enable-prompt-embeds""",
@@ -75,7 +76,7 @@ ABSENT = {
     "set HF_TOKEN in the environment": "--hf-token=",
     "logprobs are the model's own": "--logprobs-mode=raw_logprobs",
     "requests have no priorities": "--scheduling-policy=fcfs",
-    "a server keeps one model loaded": "--allow-inline-model-loading --enable-sleep-mode",
+    "the admin routes unload and load the model": "--allow-inline-model-loading --enable-sleep-mode",
     "see --swap-space": "--kv-transfer-config= --kv-events-config= --kv-offloading-size= --kv-offloading-backend=",
     "there are no plug-ins": """--middleware= --logits-processors=... --logits-processor-pattern= --worker-cls=auto
         --worker-extension-cls= --scheduler-cls= --additional-config= --tool-parser-plugin=""",
@@ -119,15 +120,35 @@ def add_legacy_flags(parser: argparse.ArgumentParser, *, has_model: bool) -> Non
         hidden.add_argument(spelling, dest=spelling, help=argparse.SUPPRESS)
 
 
-def check_legacy_flags(arguments: argparse.Namespace) -> str | None:
+def is_off(word: str | list[str], harmless: tuple[str, ...] = ()) -> bool:
+    return (" ".join(word) if isinstance(word, list) else word).lower() in (*OFF, *harmless)
+
+
+def drop_off(given: dict[str, Given], fields: Iterable[str]) -> None:
+    """Any word for off leaves these unset."""
+    for field in fields:
+        if field in given and is_off(given[field].word):
+            del given[field]
+
+
+def drop_idle(given: dict[str, Given], fields: Iterable[str], reason: str) -> list[str]:
+    """Options of a feature that is off are not even parsed, so no value of theirs stops a start. Returns a note."""
+    sources = [given.pop(field).source for field in fields if field in given]
+    return [f"{', '.join(sources)} ({reason})"] if sources else []
+
+
+def check_legacy_flags(arguments: argparse.Namespace, *, lora: bool = False, speculation: bool = False) -> str | None:
     """Refuses what would be silently lost. Returns a line to log about what is ignored."""
     ignored: dict[str, list[str]] = {}
+    has_feature = {"--long-lora-scaling-factors": lora, "--spec-decoding-acceptance-method": speculation}
     for flag in FOREIGN:
         if (given := getattr(arguments, flag.spelling)) is None:
             continue
         if flag.is_retired:
             ignored.setdefault(flag.reason, []).append(flag.spelling)
-        elif (" ".join(given) if isinstance(given, list) else given).lower() not in (*OFF, *flag.harmless):
+        elif not has_feature.get(flag.spelling, True):
+            ignored.setdefault("its feature is off", []).append(flag.spelling)
+        elif not is_off(given, flag.harmless):
             name = given.source if isinstance(given, FileValue) else flag.spelling
             value = f" {given[:40]}" if flag.harmless and given.isprintable() else ""  # Others may be secrets.
             raise StartupError(f"{name}{value} is not supported: {flag.reason}")

@@ -2,8 +2,9 @@
 
 import argparse
 
+from cypris.cli.engine_options import read_engine_options
 from cypris.cli.flags import read_group
-from cypris.cli.serve import RUN_GROUPS, parse, read_engine_options
+from cypris.cli.serve import RUN_GROUPS, parse
 from cypris_proto.byte_sizes import parse_size
 from cypris_proto.config import HttpConfig, LogConfig, PlanConfig
 from cypris_proto.errors import StartupError

@@ -6,24 +6,21 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cypris.cli.flags import Flag, add_flags, flags_of, normalize, read_group
-from cypris.cli.legacy import FOREIGN, add_legacy_flags, check_legacy_flags
-from cypris.spelling import did_you_mean
-from cypris_proto.config import (
-    EngineConfig,
-    FileConfig,
-    HttpConfig,
-    LinkConfig,
-    LogConfig,
-    ModelConfig,
-    Options,
-    ParallelConfig,
+from cypris.cli.engine_options import (
+    ENGINE_GROUPS,
+    FEATURE_FLAGS,
+    add_feature_flags,
+    pass_over_engine_flags,
+    read_engine_options,
 )
+from cypris.cli.flags import Flag, add_flags, flags_of, normalize, read_group
+from cypris.cli.legacy import FOREIGN, add_legacy_flags
+from cypris.spelling import did_you_mean
+from cypris_proto.config import FileConfig, HttpConfig, LinkConfig, LogConfig, ModelConfig, Options
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import EngineLaunch, FrontendLaunch
 from cypris_proto.process import configure_logging
 
-ENGINE_GROUPS = (ModelConfig, EngineConfig, ParallelConfig)
 RUN_GROUPS = (*ENGINE_GROUPS, HttpConfig, LinkConfig, LogConfig)
 
 log = logging.getLogger(__name__)
@@ -48,6 +45,9 @@ def parse(parser: argparse.ArgumentParser, words: list[str], groups: Sequence[ty
     if starts_service:
         add_legacy_flags(parser, has_model=has_model)
         switches |= {flag.spelling for flag in FOREIGN if flag.is_switch}
+    if starts_service and not has_model:
+        add_feature_flags(parser)
+        switches |= {flag.spellings[0] for flag in FEATURE_FLAGS if flag.is_switch}
     arguments, strays = parser.parse_known_args(normalize(words, switches))
     if strays:
         raise _explain_strays(strays, flags)
@@ -64,7 +64,7 @@ def _explain_strays(strays: list[str], flags: list[Flag]) -> UsageError:
     """Never with a flag's value, which may be a key."""
     if not (name := next((word.partition("=")[0] for word in strays if word.startswith("-")), None)):
         return UsageError(f"{strays[0]!r} belongs to no flag")
-    if any(name in flag.spellings for flag in _run_flags()):
+    if any(name in flag.spellings for flag in run_flags()):
         return UsageError(f"{name} is a flag of cypris run, but not of this command")
     known = [*(flag.spelling for flag in FOREIGN), *(spelling for flag in flags for spelling in flag.spellings)]
     return UsageError(f"there is no flag {name!r}{did_you_mean(name, known)}")
@@ -77,27 +77,13 @@ def _fill_from_file(arguments: argparse.Namespace, flags: list[Flag]) -> None:
     if path:
         from cypris.cli.config_file import ConfigFile
 
-        for place, value in ConfigFile(path, [*_run_flags(), *flags]).values.items():
+        for place, value in ConfigFile.at(path, [*run_flags(), *flags]).values.items():
             if place in arguments and getattr(arguments, place) is None:
                 setattr(arguments, place, value)
 
 
-def _run_flags() -> list[Flag]:
+def run_flags() -> list[Flag]:
     return [flag for group in RUN_GROUPS for flag in flags_of(group)]
-
-
-def _heed_legacy_flags(arguments: argparse.Namespace) -> None:
-    if notice := check_legacy_flags(arguments):
-        log.info("%s", notice)
-
-
-def read_engine_options(arguments: argparse.Namespace) -> tuple[ModelConfig, EngineConfig, ParallelConfig]:
-    _heed_legacy_flags(arguments)
-    # A layer split in the environment is meant for runs with several stages.
-    parallel = read_group(arguments, ParallelConfig, flag_only="pipeline_layers")
-    if parallel.pipeline_parallel_size > 1:
-        parallel = read_group(arguments, ParallelConfig)
-    return read_group(arguments, ModelConfig), read_group(arguments, EngineConfig), parallel
 
 
 @dataclass(frozen=True)
@@ -114,7 +100,7 @@ class Services:
         level, link = read_group(arguments, LogConfig).logging_level, read_group(arguments, LinkConfig)
         configure_logging("cypris", level)
         if not self.engine:
-            _heed_legacy_flags(arguments)
+            pass_over_engine_flags(arguments)
         configs = read_engine_options(arguments) if self.engine else None
         http = read_group(arguments, HttpConfig) if self.frontends else None
         if http and not http.api_keys and os.environ.get("VLLM_API_KEY"):

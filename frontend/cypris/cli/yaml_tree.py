@@ -1,12 +1,10 @@
 """Reads YAML as a tree of text. No object is constructed and no type is guessed, so `no` and `0123` stay as written."""
 
-import os
 import re
 
 import yaml
 
 from cypris_proto.errors import StartupError
-from cypris_proto.text_files import read_text
 
 MOST_BYTES = 2**20  # Of the file, and of its values once aliases are expanded.
 MOST_VALUES = 10_000
@@ -17,9 +15,8 @@ CRAMPED = re.compile(r"[ -]*[a-zA-Z][\w-]*(:[^\s/]|:/[^/]| *=)")
 
 
 class Tree:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, text: str) -> None:
         self._path = path
-        text = read_text(os.path.expanduser(path), MOST_BYTES)
         self._lines = text.split("\n")
         self._values = self._bytes = 0
         try:

@@ -5,18 +5,16 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options
 from cypris.cli.flags import flags_of, read_group
-from cypris.cli.serve import ENGINE_GROUPS, parse, read_engine_options
+from cypris.cli.serve import parse
 from cypris.spelling import did_you_mean
 from cypris_proto.config import EngineConfig, LogConfig, LogLevel, ModelConfig, ParallelConfig
 from cypris_proto.errors import StartupError
 
 GROUPS = (*ENGINE_GROUPS, LogConfig)
 
-_LACKING_NAMES = """
-    concurrency_limit guided_options_request lora_request mm_processor_kwargs priority prompt_adapter_request
-    tokenization_kwargs
-"""
+_LACKING_NAMES = "concurrency_limit guided_options_request mm_processor_kwargs priority tokenization_kwargs"
 # With the values, beside None, that ask for nothing.
 _LACKING: dict[str, tuple[Any, ...]] = dict.fromkeys(_LACKING_NAMES.split(), ([], {}))
 _LACKING["chat_template_content_format"] = ("auto", "string")
