@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from cypris_kernels.mamba.convolution import convolve
 from cypris_kernels.mamba.scan import ScanInputs, ScanWeights, selective_scan
 from cypris_kernels.mamba.selection import split_and_norm
-from cypris_kernels.packed import stacked_linear
 from cypris_proto.description import Buffer
 from cypris_workers.formats.cutting import Cut
 from cypris_workers.layers.attention import Batch
@@ -24,8 +23,7 @@ class StepProjection(Linear):
     """The scan adds the bias. It is large beside the product, which a sum in 16 bits would round away."""
 
     def forward(self, x: Tensor) -> Tensor:
-        with self.residence:
-            return stacked_linear(x, self.stack, None, False)
+        return self.multiply(x, None)
 
 
 class Mamba(nn.Module, Splittable, Costly):

@@ -14,6 +14,7 @@ from cypris_workers.layers.attention import Batch
 from cypris_workers.layers.linear import Embedding
 from cypris_workers.layers.norm import Norm
 from cypris_workers.layers.parameters import blank
+from cypris_workers.layers.switch import OFF
 from cypris_workers.models.config import DecoderConfig
 
 
@@ -22,6 +23,8 @@ class Model(nn.Module, ABC):
 
     embedding_name, head_name = "model.embed_tokens.weight", "lm_head.weight"
     is_capturable = True  # Whether a CUDA graph can replay `forward` and `logits`.
+    has_own_tables = True  # Whether its embedding and head are an `Embedding`.
+    switch = OFF
 
     def prepare(self, length: int, device: torch.device, dtype: torch.dtype) -> None:
         """Before the first step, once the served length is known."""
@@ -133,5 +136,7 @@ class CausalLM(Model):
         stream = self.model.embed_tokens.forward(batch.token_ids, dtype)
         if self._ends.embedding_scale != 1:
             stream *= self._ends.embedding_scale
+        if self.switch.soften:
+            stream = self.switch.soften(stream)
         positions = self._ends.learned_positions
         return stream, self.model.embed_positions["weight"][batch.tokens.positions] if positions else None

@@ -22,6 +22,7 @@ from cypris_workers.layers.attention import Batch
 from cypris_workers.layers.costs import Costly, Costs
 from cypris_workers.layers.linear import Linear
 from cypris_workers.layers.splitting import Splittable
+from cypris_workers.layers.switch import OFF
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.fallback.attention import Call
 from cypris_workers.models.fallback.experts import CHOICE_LAUNCHES, ChosenExperts, is_experts
@@ -37,10 +38,10 @@ SPLIT_LAUNCHES = 3  # To take a rank's part, to put its result in place, and to 
 class Projection(Linear, Splittable):
     """It takes any leading axes. Models ask `weight` for its type and its device."""
 
-    def __init__(self, theirs: nn.Linear) -> None:
+    def __init__(self, theirs: nn.Linear, *, has_token_lines: bool) -> None:
         super().__init__(theirs.in_features, theirs.out_features, bias=theirs.bias is not None)
         self.weight = torch.empty(0, dtype=torch.float64)  # `settle` gives it the model's.
-        self._own = slice(None)
+        self._own, self.has_token_lines = slice(None), has_token_lines
 
     def split(self, share: Share, peers: Peers) -> None:
         self.keep_inputs(own := share.part_of(self.inputs), peers)
@@ -90,6 +91,8 @@ class PagedAttention(nn.Module, Splittable):
 class AdaptedModel(Model, Costly):
     """Embeddings stay transformers' own, since many scale their rows or shift their indices."""
 
+    has_own_tables = False
+
     def __init__(self, whole: Any, anatomy: Anatomy, *, tied_head: bool) -> None:
         super().__init__()
         self.whole, self._anatomy, self.is_capturable = whole, anatomy, anatomy.is_capturable
@@ -99,8 +102,10 @@ class AdaptedModel(Model, Costly):
             theirs = whole.get_submodule(path)
             if path == anatomy.head and tied_head:
                 whole.set_submodule(path, TiedHead(theirs, lambda: embedding.weight))
+            elif is_experts(theirs):
+                whole.set_submodule(path, ChosenExperts(theirs))
             else:
-                whole.set_submodule(path, ChosenExperts(theirs) if is_experts(theirs) else Projection(theirs))
+                whole.set_submodule(path, Projection(theirs, has_token_lines=path not in anatomy.folding))
         self._halves, self._attention = Halves(whole, anatomy.joint), PagedAttention()
 
     def costs(self, dtype: torch.dtype) -> Costs:
@@ -117,6 +122,8 @@ class AdaptedModel(Model, Costly):
 
     def prepare(self, length: int, device: torch.device, dtype: torch.dtype) -> None:
         self._halves.prepare(length, device, dtype)
+        if self.switch is not OFF:
+            self.whole.get_submodule(self._anatomy.embedding).register_forward_hook(self._soften)
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         attend = partial(self._attention.forward, batch, hidden.dtype, count())
@@ -124,3 +131,6 @@ class AdaptedModel(Model, Costly):
 
     def logits(self, stream: Tensor) -> Tensor:
         return self._halves.logits(stream)
+
+    def _soften(self, embedding: nn.Module, token_ids: object, rows: Tensor) -> Tensor:
+        return self.switch.soften(rows.flatten(0, -2)).view_as(rows) if self.switch.soften else rows

@@ -38,6 +38,7 @@ class Anatomy:
     windows: list[int | None]  # For each call of attention, which is what the cache takes for a layer.
     products: list[str]  # The paths of the linear layers and the experts, in the order in which they run.
     trunk: list[str]  # Those that run once, before the hidden states.
+    folding: set[str]  # Those that take several lines for each token.
     embedding: str
     head: str
     is_tied: bool
@@ -83,6 +84,7 @@ class Probe:
             windows=windows,
             products=list(runs),
             trunk=[path for path, count in runs.items() if count == 1 and path.startswith(f"{joint.body}.")],
+            folding={path for path, (x, *_) in expected if path and x.shape[:-1].numel() != TOKENS},
             embedding=embedding,
             head=head,
             is_tied=is_tied,

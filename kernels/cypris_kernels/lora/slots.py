@@ -1,0 +1,59 @@
+"""How adapters lie on the device, and which of them each token of a pass has."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+GRAIN = 16  # Ranks are padded to multiples of this, and matrices start on them.
+NO_TOKEN = -1
+# The first entries of a directory. The rank of token rows is their count, and they lie where a down matrix would.
+EMBEDDING_ROWS, HEAD_ROWS, EMBEDDING, HEAD, FIRST_LAYER = range(5)
+
+
+class Slots(NamedTuple):
+    """An adapter's matrices lie one after another at their own ranks, so a low rank costs little in a large slot.
+
+    A down matrix is [rank, inputs], and an up matrix is [rank, outputs] with the scale in it. The integer tables have
+    one more line than `weights`: the last is for tokens without an adapter, and lists nothing.
+    """
+
+    weights: Tensor  # [slots, elements]
+    directory: Tensor  # [slots + 1, entries, 3] int32: a rank or 0, and in grains where down and up start.
+    token_ids: Tensor  # [slots + 1, 2, most] int32: those of the embedding's rows and the head's, then NO_TOKEN.
+    most_rank: int
+
+
+class Site(NamedTuple):
+    """A matrix product that adapters add to. Its parts have neighbouring entries."""
+
+    entry: int
+    inputs: int
+    outputs: tuple[int, ...]  # Of each part. There are at most three.
+
+
+class Tiles(NamedTuple):
+    """The tokens, in groups that have one slot. Both are int32."""
+
+    tokens: Tensor  # [tiles, height], then NO_TOKEN.
+    slots: Tensor  # [tiles]
+
+
+@dataclass(frozen=True)
+class Selection:
+    slots: Slots
+    token_slots: Tensor  # [tokens] int32
+    tiles: Tiles | None = None  # On a GPU.
+
+    @cached_property
+    def members(self) -> list[tuple[int, list[list[int]], Tensor | slice]]:
+        """For the host: each slot in use, with its directory and its tokens."""
+        found: list[tuple[int, list[list[int]], Tensor | slice]] = []
+        for slot in set(self.token_slots.tolist()) - {len(self.slots.weights)}:
+            own = (self.token_slots == slot).nonzero()[:, 0]
+            first, end = int(own[0]), int(own[-1]) + 1
+            found.append(
+                (slot, self.slots.directory[slot].tolist(), slice(first, end) if end - first == len(own) else own)
+            )
+        return found

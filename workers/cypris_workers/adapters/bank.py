@@ -1,0 +1,134 @@
+"""Keeps a rank's adapters in host memory, brings them into the device's slots, and applies them to a pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cypris_proto.config import AdapterConfig
+from cypris_proto.description import Buffer, Sizes
+from cypris_proto.errors import StartupError
+from cypris_proto.worker_messages import Step
+from cypris_workers.adapters.image import Image, Layout
+from cypris_workers.adapters.loras import LoraSlots
+from cypris_workers.adapters.soft_prompts import SoftPromptSlots
+from cypris_workers.adapters.weights import Lora, SoftPrompt
+from cypris_workers.layers.costs import Costs
+from cypris_workers.layers.switch import Switch
+from cypris_workers.models.causal_lm import Model
+from cypris_workers.models.config import DecoderConfig
+from cypris_workers.parallel.peers import Peers
+from cypris_workers.runner.tables import Table
+
+
+@dataclass
+class _Kept:
+    image: Image | Tensor  # A LoRA's, or a soft prompt's.
+    vocab_size: int = 0
+    slot: int | None = None  # The last that it was put in.
+    copied: torch.cuda.Event | None = None
+
+
+class AdapterBank:
+    """It touches no device before `allocate`. Only `keep` may be called beside the steps."""
+
+    def __init__(
+        self, model: Model, config: DecoderConfig, options: AdapterConfig, peers: Peers, dtype: torch.dtype
+    ) -> None:
+        self._dtype, self._device, self._vocabulary = (
+            dtype,
+            torch.device("cpu"),
+            config.vocab_size + options.extra_tokens,
+        )
+        self._switch = model.switch = Switch(extra_tokens=options.extra_tokens)
+        self._kept: dict[int, _Kept] = {}
+        self._loras: LoraSlots | None = None
+        self._prompts: SoftPromptSlots | None = None
+        if options.lora_slots:
+            layout = Layout(model, config, options, peers)
+            self._loras = LoraSlots(layout, options.lora_slots, config.vocab_size, dtype)
+            for layer, site in layout.sites.items():
+                layer.switch, layer.site = self._switch, site
+            for table in layout.tables:
+                table.switch = self._switch
+        if count := options.soft_prompt_slots:
+            width = config.hidden if model.has_own_tables else model.get_parameter(model.embedding_name).shape[1]
+            self._prompts = SoftPromptSlots(count, options.max_prompt_adapter_token, width, dtype, held=peers.is_first)
+        self._kinds = [kind for kind in (self._loras, self._prompts) if kind]
+        self.memory = sum((kind.memory for kind in self._kinds), Buffer())
+        scratch = sum((kind.costs.scratch for kind in self._kinds), Buffer())
+        self.costs = Costs(scratch, sum(kind.costs.launches for kind in self._kinds))
+        self.tables: list[Table] = []
+
+    def allocate(self, sizes: Sizes, device: torch.device) -> None:
+        self._device = torch.empty(0, device=device).device  # With its index, which another thread needs.
+        self.tables = [table for kind in self._kinds for table in kind.allocate(sizes.rows + 1, device)]
+
+    def keep(self, adapter: int, weights: Lora | SoftPrompt) -> int:
+        """Returns the bytes of host memory that it takes."""
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            if isinstance(weights, Lora):
+                if not self._loras:
+                    raise StartupError("the server has no room for LoRA adapters: start it with --enable-lora")
+                image = self._loras.layout.image_of(weights, self._dtype, self._device)
+                self._kept[adapter] = _Kept(image, weights.vocab_size)
+                return sum(part.nbytes for part in image)
+            if not self._prompts:
+                raise StartupError("the server has no room for soft prompts: start it with --enable-prompt-adapter")
+            self._kept[adapter] = _Kept(embeddings := self._prompts.image_of(weights, self._device))
+            return embeddings.nbytes
+
+    def drop(self, adapter: int) -> None:
+        if (kept := self._kept.pop(adapter, None)) and kept.copied:
+            kept.copied.synchronize()  # The card may not have read its memory yet.
+
+    def take_in(self, step: Step) -> bool:
+        """Before the step's inputs are uploaded. Returns whether it has to run with adapters."""
+        for adapter, slot in step.installs:
+            self._install(self._kept[adapter], slot)
+        loras, prompts = self._loras, self._prompts
+        for new in step.new_rows:
+            own = self._kept[new.adapter].slot if new.adapter else None
+            if loras:
+                loras.assign(new.row, None if new.virtual_tokens else own)
+            if prompts:
+                prompts.assign(new, own if new.virtual_tokens else None)
+        return bool((prompts and prompts.are_read_by(step)) or (loras and not loras.rows.isdisjoint(step.rows)))
+
+    @contextmanager
+    def applied(self, rows: Tensor, positions: Tensor | None = None) -> Iterator[None]:
+        """Within it, the model applies the adapters of its lines' `rows`. A graph can hold this."""
+        self._switch.loras = self._loras.select(rows) if self._loras else None
+        if self._prompts and positions is not None:
+            self._switch.soften = partial(self._prompts.soften, rows, positions)
+        try:
+            yield
+        finally:
+            self._switch.loras = self._switch.soften = None
+
+    def logits(self, model: Model, stream: Tensor, rows: Tensor | None) -> Tensor:
+        """As `Model.logits`, with the extra tokens. Without `rows`, all lines are the base model's."""
+        if rows is None or not self._loras:
+            return self._widened(model.logits(stream))
+        with self.applied(rows):
+            return self._loras.close_vocabularies(self._widened(model.logits(stream)), rows)
+
+    def _widened(self, logits: Tensor) -> Tensor:
+        missing = self._vocabulary - logits.shape[1]
+        return pad(logits, (0, missing), value=-torch.inf) if missing else logits
+
+    def _install(self, kept: _Kept, slot: int) -> None:
+        kept.slot = slot
+        if isinstance(kept.image, Image):
+            assert self._loras
+            self._loras.install(slot, kept.image, kept.vocab_size)
+        else:
+            assert self._prompts
+            self._prompts.install(slot, kept.image)
+        if self._device.type == "cuda":
+            kept.copied = torch.cuda.Event()
+            kept.copied.record()
