@@ -9,13 +9,13 @@ sent. So every swap has a step to travel with, and no page is evicted before the
 """
 
 import hashlib
-from itertools import product
+from itertools import product, takewhile
 
 from cypris_engine.page_pool import PagePool
 from cypris_engine.policies import Policies
 from cypris_engine.request import Request
 from cypris_engine.swap_space import SwapSpace
-from cypris_proto.description import LayerGroup, Sizes
+from cypris_proto.description import LayerGroup, Sizes, widest_group
 
 GIVEN_BACK = 0
 SWAPPED_OUT = -1  # In a page table only during admission.
@@ -27,6 +27,7 @@ class KVCache:
         self.pool = PagePool(sizes.pages, self.swap_space)
         self._page_size = sizes.page_size
         self._policies = Policies(layer_groups, sizes.page_size, sizes.step_tokens, sizes.state_pages)
+        self._drafter_group = widest_group(layer_groups)
         self._slid: list[Request] = []  # Those whose windows the step being built moves on to new pages.
 
     def match(self, request: Request, *, device_only: bool = False) -> int:
@@ -74,21 +75,36 @@ class KVCache:
             return False
         request.page_tables, request.published_pages, request.scheduled = tables, hit_pages, matched
         request.state_pages = [self.pool.allocate() for _ in range(self._policies.state_pages)]
+        if self.pool.drafted:
+            read = takewhile(lambda page: page == GIVEN_BACK or page in self.pool.drafted, tables[self._drafter_group])
+            request.drafter_read = len(list(read)) * self._page_size
         return True
 
     def extend(self, request: Request, end: int) -> bool:
         """Give the request pages up to position `end`, which the step being built computes. False if short."""
-        tables = request.page_tables
-        if missing := self._pages_for(end) - len(tables[0]):
+        if self._pages_for(end) > len(request.page_tables[0]):
             if self._policies.slides:
                 self._give_back_unneeded(request)
+            if not self.reserve(request, end):
+                return False
+        self._publish(request, end)
+        return True
+
+    def reserve(self, request: Request, end: int) -> bool:
+        """Like `extend`, for drafts, which follow it. The pages of rejected ones wait for later tokens."""
+        tables = request.page_tables
+        if (missing := self._pages_for(end) - len(tables[0])) > 0:
+            if self._policies.slides:
                 self._slid.append(request)
             if missing * len(tables) > self.pool.available:
                 return False
             for table in tables:
                 table.extend(self.pool.allocate() for _ in range(missing))
-        self._publish(request, end)
         return True
+
+    def first_for_drafter(self, request: Request) -> int:
+        """The earliest position that still has its page, in a step that has given the request one token."""
+        return self._policies.attention[self._drafter_group].first_needed(request.scheduled - 1)
 
     def end_step(self) -> None:
         """The step being built is complete, so later ones may have the pages that it is the last to read."""
@@ -98,6 +114,9 @@ class KVCache:
 
     def release(self, request: Request) -> None:
         self._publish(request, request.scheduled)
+        if (read := request.drafter_read - request.doubtful - 1) > 0:
+            self.pool.drafted.update(request.page_tables[self._drafter_group][: read // self._page_size])
+        request.drafter_read, request.catching_up = 0, False
         self._release_pages(request.page_tables)
         for page in request.state_pages:
             self.pool.release(page)
@@ -135,7 +154,7 @@ class KVCache:
 
     def _give_back_unneeded(self, request: Request) -> None:
         for policy, table in zip(self._policies.attention, request.page_tables, strict=True):
-            index = policy.first_needed(request.scheduled) // self._page_size - 1
+            index = policy.first_needed(request.surely_scheduled) // self._page_size - 1
             while index >= 0 and table[index]:
                 self.pool.release(table[index])
                 table[index] = GIVEN_BACK
@@ -156,9 +175,14 @@ class KVCache:
         """Chained hashes of at least the first `pages` pages: each covers the salt and all earlier tokens."""
         hashes, size = request.page_hashes, self._page_size
         for index in range(len(hashes), pages):
-            parent = hashes[-1] if hashes else hashlib.sha256(b"salt:" + request.cache_salt.encode()).digest()
+            parent = hashes[-1] if hashes else _root_hash(request)
             hashes.append(hashlib.sha256(parent + request.tokens[index * size : (index + 1) * size].tobytes()).digest())
         return hashes
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
+
+
+def _root_hash(request: Request) -> bytes:
+    adapter = f"adapter:{request.adapter.description.digest}:" if request.adapter else ""
+    return hashlib.sha256(f"{adapter}salt:{request.cache_salt}".encode()).digest()

@@ -36,6 +36,7 @@ def plan_sizes(engine: EngineConfig, parallel: ParallelConfig, model: ModelDescr
         host_pages=plan.swap_pages,
         stages=parallel.pipeline_parallel_size,
         state_pages=model.state_pages(plan.block_size),
+        drafts=engine.speculation.drafts,
     )
 
 

@@ -10,6 +10,7 @@ class PagePool:
 
     def __init__(self, pages: int, swap_space: SwapSpace) -> None:
         self.total = pages
+        self.drafted: set[int] = set()  # Pages that the drafter has filled its side of.
         self._swap_space = swap_space
         self._users = [0] * (pages + 1)
         self._blank = list(range(pages, 0, -1))
@@ -30,6 +31,7 @@ class PagePool:
     def allocate(self) -> int:
         page = self._blank.pop() if self._blank else self._evict()
         self._users[page] = 1
+        self.drafted.discard(page)
         return page
 
     def share(self, page: int) -> None:

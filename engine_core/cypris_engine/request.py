@@ -5,32 +5,44 @@ from array import array
 
 from msgspec.structs import replace
 
+from cypris_engine.acceptance import Evidence
+from cypris_proto.adapters import Adapter
 from cypris_proto.engine_messages import TokenRequest
 
 
 class Request:
-    """Invariant: scheduled <= len(tokens) + in_flight. The difference is the work that a step may take."""
+    """Invariant: scheduled <= len(tokens) + in_flight. The difference is the work that a step may take.
 
-    def __init__(self, frontend: bytes, spec: TokenRequest) -> None:
+    Lengths count the drafts under way as accepted, and are corrected when a result comes.
+    """
+
+    def __init__(self, frontend: bytes, spec: TokenRequest, adapter: Adapter | None = None) -> None:
+        self.adapter = adapter
+        self.virtual_tokens = virtual = adapter.description.virtual_tokens if adapter else 0  # They lead the prompt.
         self.frontend = frontend
         self.id = spec.id
-        self.prompt_len = spec.prompt_len
-        self.max_len = spec.prompt_len + spec.max_tokens
+        self.prompt_len = virtual + spec.prompt_len
+        self.max_len = self.prompt_len + spec.max_tokens
         self.sampling = spec.sampling
         self.stop_tokens = frozenset(spec.stop_tokens)
         self.cache_salt = spec.cache_salt
-        self.whole_spans = spec.whole_spans
+        self.whole_spans = [(virtual + start, virtual + end) for start, end in spec.whole_spans]
         self.part = spec.part
 
-        self.tokens = array("i", spec.tokens)  # The prompt and the confirmed output.
+        self.tokens = array("i", [0] * virtual + spec.tokens)  # The prompt and the confirmed output.
         self.in_flight = 0  # Tokens that steps under way will sample.
+        self.doubtful = 0  # The drafts among them.
         self.scheduled = 0  # Positions whose KV is written once those steps have run.
         self.row: int | None = None
         self.finished = False
         self.ready_at = 0  # The pipeline's tick at which its last sampled token is back at the first stage.
         self.overtaken = 0  # By later requests, while it waited for pages.
         # The next prompt position to report a score for; the first token has none.
-        self.next_scored = spec.prompt_len if spec.sampling.prompt_logprobs is None else 1
+        self.next_scored = self.prompt_len if spec.sampling.prompt_logprobs is None else virtual + 1
+
+        self.evidence = Evidence()
+        self.drafter_read = 0  # Leading tokens that are in the drafter's cache once the steps under way have run.
+        self.catching_up = False  # The drafter has begun to read a context that takes it several steps.
 
         self.page_tables: list[list[int]] = []  # Per group of attention layers. 0 stands for a page given back.
         self.state_pages: list[int] = []  # The recurrent group's table.
@@ -49,6 +61,22 @@ class Request:
         """Tokens to compute before the next can be sampled; 0 once the last is on its way."""
         length = len(self.tokens) + self.in_flight
         return 0 if self.in_flight and length >= self.max_len else length - self.scheduled
+
+    @property
+    def surely_scheduled(self) -> int:
+        return self.scheduled - self.doubtful
+
+    def add_drafts(self, drafts: int) -> None:
+        self.in_flight += drafts
+        self.doubtful += drafts
+        self.scheduled += drafts
+
+    def settle_drafts(self, drafts: int, rejected: int) -> None:
+        self.in_flight -= drafts
+        self.doubtful -= drafts
+        if self.row is not None:
+            self.scheduled -= rejected
+            self.drafter_read -= rejected
 
     @property
     def scores_prompt(self) -> bool:

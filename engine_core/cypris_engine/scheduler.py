@@ -4,27 +4,27 @@ A step is planned while those before it still run, from counts alone. A stop is 
 the surplus tokens are dropped.
 """
 
-import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 from msgspec.structs import replace
 
-from cypris_engine.grammars import failed_by_grammar
+from cypris_engine.drafting import Drafting, Round
 from cypris_engine.kv_cache import KVCache
 from cypris_engine.pipeline import OneStage, Pipeline
 from cypris_engine.request import Request
+from cypris_engine.results import take_result
+from cypris_engine.slots import AdapterSlots
+from cypris_proto.adapters import NO_ADAPTER
 from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import Output
-from cypris_proto.sampling import INVALID_TOKEN
-from cypris_proto.worker_messages import NewRow, PromptScores, Step, StepResult
+from cypris_proto.worker_messages import NewRow, Step, StepResult
 
 OVERTAKING_DEPTH = 16  # How far down the queue a step looks for short prompts.
 MOST_OVERTAKERS = 16  # Of a request that waits for pages, which each of them takes from it.
-NOT_FINITE = "the model's logits were not finite; with float16, try --dtype bfloat16"
-ALL_BANNED = f"the request's bans and allowed tokens left no token to pick, or {NOT_FINITE}"
 
 
 @dataclass
@@ -33,11 +33,14 @@ class _Plan:
     step: Step = field(default_factory=Step)
     requests: dict[Request, None] = field(default_factory=dict)  # In the order of step.rows.
     congested: bool = False  # A running request did not get what it needs, so none is admitted.
+    round: Round | None = None  # With speculation.
 
 
 class Scheduler:
-    def __init__(self, sizes: Sizes, cache: KVCache) -> None:
-        self.cache = cache
+    def __init__(
+        self, sizes: Sizes, cache: KVCache, slots: AdapterSlots | None = None, drafting: Drafting | None = None
+    ) -> None:
+        self.cache, self._slots, self._drafting = cache, slots, drafting
         self.waiting: dict[Request, None] = {}  # Both are ordered sets, oldest first.
         self.running: dict[Request, None] = {}
         self.preemptions = 0
@@ -81,6 +84,8 @@ class Scheduler:
         if not plan.requests:
             for request in self._pipeline.turns(decoding, plan.requests, wait=True):
                 self._grant(plan, request, 1)
+        if self._drafting and plan.requests:
+            self._grant_drafts(plan, self._drafting)
         self.cache.end_step()
         if not plan.requests:
             return None
@@ -94,26 +99,19 @@ class Scheduler:
         """Apply the result of the oldest step under way."""
         plan = self._under_way.popleft()
         self._pipeline.leave()
+        if self._drafting and plan.round:
+            self._drafting.settle(plan.round, plan.step, list(plan.requests), result.tokens)
+        for request, drafts, tokens in zip(plan.requests, plan.step.drafts, result.tokens, strict=False):
+            if drafts:
+                request.settle_drafts(drafts, rejected=1 + drafts - len(tokens))
         outputs = []
         for index, request in enumerate(plan.requests):
             request.in_flight -= plan.step.samples[index]
             if request.finished:
                 continue
-            output = Output(request.id, [], request.cached_tokens)
-            if index in result.prompt_scores:
-                _take_prompt_scores(request, result.prompt_scores[index], output)
-            for token in result.tokens[index]:
-                if not output.finish:
-                    _take_token(request, token, output)
+            output = take_result(request, result, index)
             if output.finish:
-                if index in result.faults:
-                    failed_by_grammar(output, result.faults[index])
                 self.remove(request, reusable=output.finish != "error")
-            if index in result.scores:
-                output.scores = result.scores[index][: len(output.tokens)]
-            if index in result.mirostat_mus and output.tokens:
-                output.mirostat_mus = result.mirostat_mus[index][: len(output.tokens)]
-                request.keep_mu(output.mirostat_mus[-1])
             if output.tokens or output.finish or output.prompt_scores:
                 outputs.append((request, output))
         return outputs
@@ -123,9 +121,9 @@ class Scheduler:
             self._admit_short_prompts(plan, OVERTAKING_DEPTH)
         for request in begun:
             self._grant(plan, request, request.wanted)
-        while (first := next(iter(self.waiting), None)) and self._admit(plan, first):
+        while (first := next(self._admissible(plan), None)) and self._admit(plan, first):
             pass
-        if first and not first.in_flight and self._has_room(plan):  # It lacks pages, which a short prompt may not.
+        if first and not first.in_flight:  # It lacks pages, which a short prompt may not.
             first.overtaken += self._admit_short_prompts(plan, MOST_OVERTAKERS - first.overtaken)
 
     def _grant(self, plan: _Plan, request: Request, wanted: int) -> None:
@@ -151,9 +149,36 @@ class Scheduler:
         plan.step.counts.append(count)
         plan.step.samples.append(count == wanted)
 
+    def _grant_drafts(self, plan: _Plan, drafting: Drafting) -> None:
+        """They take only what is left, so they preempt nobody."""
+        step, requests, drafter = plan.step, list(plan.requests), drafting.drafter
+        step.least_lengths = [each.surely_scheduled - count for each, count in zip(requests, step.counts, strict=True)]
+
+        def behind(request: Request) -> int:
+            unread = max(request.drafter_read, self.cache.first_for_drafter(request) + drafter.first_token)
+            return max(1, request.scheduled - unread) if drafter.has_cache else 0
+
+        decodes = not step.new_rows and max(step.counts) == 1 and all(step.samples)
+        plan.round = drafting.plan(requests, decodes, behind)
+        for entry, drafts, gap, reads in plan.round.grants:
+            request, held = requests[entry], len(requests[entry].page_tables[0])
+            if drafts and (plan.congested or not self.cache.reserve(request, request.scheduled + drafts)):
+                continue
+            if reads:
+                step.catch_up.append((step.rows[entry], gap, reads))
+                unread = drafter.behind_after(drafts) - drafts - 1 if drafts else gap - reads
+                request.drafter_read = request.scheduled - unread
+            if drafts:
+                _send_pages(step, request, step.rows[entry], held)
+                request.add_drafts(drafts)
+                plan.budget -= drafts
+                step.counts[entry] += drafts
+                step.drafts = step.drafts or [0] * len(requests)
+                step.drafts[entry] = drafts
+
     def _admit(self, plan: _Plan, request: Request, most_tokens: int | None = None) -> bool:
         # A preempted request comes back only when its last sampled token is known.
-        if not self._has_room(plan) or request.in_flight:
+        if request.in_flight:
             return False
         matched = self.cache.match(request)
         if most_tokens is not None and len(request.tokens) - matched > most_tokens:
@@ -163,10 +188,12 @@ class Scheduler:
         del self.waiting[request]
         self.running[request] = None
         request.row = self._free_rows.pop()
+        if self._slots:
+            self._slots.take(request, plan.step)
         if not request.admitted_at:
-            request.admitted_at, request.cached_tokens = time.monotonic(), min(matched, request.prompt_len)
-        sampling = request.sampling if request.scores_prompt else replace(request.sampling, prompt_logprobs=None)
-        plan.step.new_rows.append(NewRow(request.row, request.tokens.tobytes(), request.prompt_len, matched, sampling))
+            request.admitted_at = time.monotonic()
+            request.cached_tokens = max(0, min(matched, request.prompt_len) - request.virtual_tokens)
+        plan.step.new_rows.append(_new_row(request, request.row, matched))
         _send_pages(plan.step, request, request.row, 0)
         plan.step.new_pages += [(len(request.page_tables), request.row, *at) for at in enumerate(request.state_pages)]
         self._grant(plan, request, request.wanted)
@@ -175,12 +202,16 @@ class Scheduler:
     def _admit_short_prompts(self, plan: _Plan, most: int) -> int:
         """Prompts that end within half of the budget overtake long ones, which keep the other half."""
         kept, admitted = plan.budget - plan.budget // 2, 0
-        for request in list(islice(self.waiting, OVERTAKING_DEPTH)):
-            admitted += admitted < most and self._admit(plan, request, most_tokens=plan.budget - kept)
+        for request in list(islice(self._admissible(plan), OVERTAKING_DEPTH)):
+            if admitted < most and (not admitted or request in islice(self._admissible(plan), OVERTAKING_DEPTH)):
+                admitted += self._admit(plan, request, most_tokens=plan.budget - kept)
         return admitted
 
-    def _has_room(self, plan: _Plan) -> bool:
-        return bool(plan.budget and self._free_rows and not plan.congested)
+    def _admissible(self, plan: _Plan) -> Iterator[Request]:
+        """It holds until the next admission."""
+        if not plan.budget or not self._free_rows or plan.congested:
+            return iter(())
+        return self._slots.admissible(self.waiting) if self._slots else iter(self.waiting)
 
     def _preempt_younger_than(self, request: Request, plan: _Plan) -> bool:
         """Send the youngest request outside this step back to the queue. The oldest can thus always finish."""
@@ -198,32 +229,18 @@ class Scheduler:
         self._free_rows.append(request.row)
         request.row = None
         self.cache.release(request)
+        if self._slots:
+            self._slots.give_back(request)
+
+
+def _new_row(request: Request, row: int, computed: int) -> NewRow:
+    sampling = request.sampling if request.scores_prompt else replace(request.sampling, prompt_logprobs=None)
+    adapter = request.adapter.id if request.adapter else NO_ADAPTER
+    return NewRow(
+        row, request.tokens.tobytes(), request.prompt_len, computed, sampling, adapter, request.virtual_tokens
+    )
 
 
 def _send_pages(step: Step, request: Request, row: int, first: int) -> None:
     for group, table in enumerate(request.page_tables):
         step.new_pages.extend((group, row, index, table[index]) for index in range(first, len(table)))
-
-
-def _take_token(request: Request, token: int, output: Output) -> None:
-    if token == INVALID_TOKEN:
-        sampling = request.sampling
-        has_bans = sampling.allowed_tokens is not None or sampling.banned_tokens or sampling.bans
-        output.finish, output.error = "error", ALL_BANNED if has_bans else NOT_FINITE
-        return
-    if len(request.tokens) < request.max_len:  # A request that only scores its prompt wants no token.
-        request.tokens.append(token)
-        output.tokens.append(token)
-        if token in request.stop_tokens:
-            output.finish = "stop"
-            return
-    if len(request.tokens) >= request.max_len:
-        output.finish = "length"
-
-
-def _take_prompt_scores(request: Request, scored: PromptScores, output: Output) -> None:
-    """After a preemption some positions are scored again; each is reported once."""
-    output.prompt_scores = scored.scores[request.next_scored - scored.first :]
-    request.next_scored += len(output.prompt_scores)
-    if any(math.isnan(score.logprob) for score in output.prompt_scores):
-        output.finish, output.error = "error", NOT_FINITE

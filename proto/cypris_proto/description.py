@@ -94,6 +94,24 @@ class DrafterDescription(Struct, frozen=True):
     relative_size: float = 0  # Its weights' bytes over the model's: a first guess at the cost of a pass.
     longest_length: int = 2**31 - 1
 
+    @property
+    def has_cache(self) -> bool:
+        """Its KV lies beside the model's, under the page numbers of the `widest_group`."""
+        return self.method != "ngram"
+
+    @property
+    def first_token(self) -> int:
+        """An EAGLE head reads each token with the model's features of the one before, and caches it at that one."""
+        return int(self.method == "eagle3")
+
+    def behind_after(self, drafts: int) -> int:
+        """The most known tokens that it has to read after a step. A head reads all accepted ones again."""
+        return drafts + 1 if self.method == "eagle3" else 2
+
+
+def widest_group(groups: list[LayerGroup]) -> int:
+    return max(range(len(groups)), key=lambda group: 0 if groups[group].recurrent else groups[group].window or 2**31)
+
 
 class ModelDescription(Struct, frozen=True):
     architecture: str

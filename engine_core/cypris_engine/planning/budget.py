@@ -97,7 +97,8 @@ class Budget:
         return needs.weights + needs.context + sum(self.buffers(rank, length).values()) + self.cache(rank, pages)
 
     def buffers(self, rank: RankDescription, length: int) -> dict[str, int]:
-        return {name: buffer.size(self.step_tokens, self.rows, length) for name, buffer in rank.memory.buffers.items()}
+        sizes = self.step_tokens, self.rows, length, self.engine.speculation.drafts
+        return {name: buffer.size(*sizes) for name, buffer in rank.memory.buffers.items()}
 
     def cache(self, rank: RankDescription, pages: int) -> int:
         """With page 0, which holds no tokens."""

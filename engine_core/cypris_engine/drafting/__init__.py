@@ -1,0 +1,161 @@
+"""Which requests get drafts in a step, and how many. Any choice gives the same tokens, so only time is at stake.
+
+Drafts that measured acceptance and measured step times speak for are always made. Two things are bets: a probe of
+requests whose drafts have failed, and having a draft model read a context. Bets are made only while an account is in
+credit, which gains the time that drafts save and a small share of all time, and pays for the time that they waste.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cypris_engine.acceptance import Acceptance
+from cypris_engine.drafting.choice import Choice, choose
+from cypris_engine.drafting.costs import OUTLIER, LoadCosts, StepCosts
+from cypris_engine.request import Request
+from cypris_proto.config import SpeculationConfig
+from cypris_proto.description import DrafterDescription, ModelDescription, Sizes
+from cypris_proto.worker_messages import Step
+
+ALLOWANCE = 0.015  # Of all time, for bets that fail.
+MOST_CREDIT = 1  # Plain steps. What one workload has gained, the next cannot lose.
+HOPEFUL_CHANCE, PROBE_DRAFTS = 0.9, 2
+SHORT_GAP = 32  # Tokens that a drafter catches up with in about the time of one pass.
+EXPECTED_OUTPUT = 256  # Tokens, of a request that may write more.
+
+
+@dataclass
+class Tally:
+    verifications: int = 0  # Of one request's drafts in one step.
+    drafted: int = 0
+    accepted: int = 0
+    emitted: int = 0  # The accepted ones, and the token that follows them.
+
+
+class Grant(NamedTuple):
+    entry: int
+    drafts: int
+    behind: int  # Known tokens that the drafter has yet to read,
+    reads: int  # and how many of them it reads in this step. All, if there are drafts.
+
+
+@dataclass
+class Round:
+    """What was decided for a step."""
+
+    sent_at: float
+    grants: list[Grant] = field(default_factory=list)
+    decodes: bool = False  # Whether it has nothing but single tokens and their drafts.
+
+
+class Drafting:
+    def __init__(
+        self,
+        options: SpeculationConfig,
+        drafter: DrafterDescription,
+        sizes: Sizes,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.drafter, self.tally = drafter, Tally()
+        self._options, self._sizes, self._clock = options, sizes, clock
+        self._acceptance, self._costs = Acceptance(), StepCosts(drafter.relative_size)
+        self._credit = 0.0  # Seconds.
+        self._unsettled = 0  # Steps under way with drafts or catching up. Their cost is not in the account yet.
+        self._last_result_at = 0.0
+
+    def plan(self, requests: list[Request], decodes: bool, behind: Callable[[Request], int]) -> Round:
+        """For a step that has given each of the requests its tokens."""
+        round_ = Round(self._clock(), decodes=decodes)
+        too_many = min(self._options.speculative_disable_by_batch_size or self._sizes.lines, self._sizes.lines)
+        if decodes and len(requests) < too_many:
+            costs = self._costs.at(len(requests))
+            if self._options.fixed_draft_length or not costs.wants_plain_step():
+                round_.grants = self._grants(requests, behind, costs)
+            costs.count_step(plain=not round_.grants)
+        self._unsettled += bool(round_.grants)
+        return round_
+
+    def settle(self, round_: Round, step: Step, requests: list[Request], tokens: list[list[int]]) -> None:
+        """As soon as the step's result has come."""
+        now = self._clock()
+        seconds, self._last_result_at = now - max(self._last_result_at, round_.sent_at), now
+        self._unsettled -= bool(round_.grants)
+        for request, drafts, own in zip(requests, step.drafts, tokens, strict=False):
+            if drafts and not request.finished:
+                self._record_verification(request, drafts, len(own) - 1)
+        self._credit += ALLOWANCE * seconds
+        if round_.decodes:
+            self._settle_time(step, sum(map(len, tokens)), seconds)
+        else:
+            self._costs.record_prompts(sum(step.counts), seconds)
+
+    def _settle_time(self, step: Step, tokens: int, seconds: float) -> None:
+        costs = self._costs.at(requests := len(step.rows))
+        if not (step.drafts or step.catch_up):
+            costs.record_plain(seconds)
+        elif costs.plain_seconds:
+            if step.drafts and all(count <= SHORT_GAP for _, _, count in step.catch_up):
+                shape = max(step.drafts), sum(map(bool, step.drafts)) / requests
+                seconds = min(seconds, OUTLIER * costs.ratio(*shape) * costs.plain_seconds)
+                costs.record_drafted(*shape, seconds)
+            self._credit += costs.plain_seconds * tokens / requests - seconds
+        self._credit = min(self._credit, MOST_CREDIT * costs.plain_seconds)
+
+    def _grants(self, requests: list[Request], behind: Callable[[Request], int], costs: LoadCosts) -> list[Grant]:
+        chances = self._acceptance.chances([request.evidence for request in requests])
+        able = [entry for entry, request in enumerate(requests) if self._most_drafts(request) > 0]
+        able.sort(key=chances.__getitem__, reverse=True)
+        gaps = {entry: behind(requests[entry]) for entry in able}
+        room, may_bet = self._sizes.lines - len(requests), self._credit > 0 and not self._unsettled
+
+        def best(chances: list[float], most: int = self._sizes.drafts) -> Choice:
+            return choose(chances, len(requests), room, most, costs)
+
+        if self._options.fixed_draft_length:
+            choice = Choice(min(self._sizes.drafts, room), len(able))
+        else:
+            hope = [HOPEFUL_CHANCE] * len(able)
+            promise = best(hope if may_bet else [])
+            able = [
+                entry
+                for entry in able
+                if gaps[entry] <= SHORT_GAP
+                or requests[entry].catching_up
+                or self._repays(requests[entry], gaps[entry], promise, costs.plain_seconds / len(requests))
+            ]
+            choice = best([chances[entry] for entry in able])
+            if not choice.drafts and promise.drafts:
+                choice = Choice(min(promise.drafts, PROBE_DRAFTS), promise.takers)
+
+        grants, readable = [], self._sizes.step_tokens
+        for entry in able[: choice.takers]:
+            reads = min(gaps[entry], readable)
+            requests[entry].catching_up = reads < gaps[entry]
+            drafts = min(choice.drafts, self._most_drafts(requests[entry]), room) if reads == gaps[entry] else 0
+            if drafts or reads:
+                grants.append(Grant(entry, drafts, gaps[entry], reads))
+            room, readable = room - drafts, readable - reads
+        return grants
+
+    def _most_drafts(self, request: Request) -> int:
+        """Mirostat's state after a draft would depend on whether that is accepted."""
+        if request.sampling.mirostat or request.scores_prompt:
+            return 0
+        return min(request.max_len, self.drafter.longest_length) - len(request.tokens) - request.in_flight
+
+    def _repays(self, request: Request, gap: int, promise: Choice, token_seconds: float) -> bool:
+        """Whether drafts could save the request more time than the drafter takes to read its context."""
+        saving = min(self._most_drafts(request), EXPECTED_OUTPUT) * token_seconds * (1 - 1 / promise.speedup)
+        return bool(promise.drafts) and saving > self._costs.catch_up_seconds(gap)
+
+    def _record_verification(self, request: Request, drafts: int, accepted: int) -> None:
+        self._acceptance.record(request.evidence, drafts, accepted)
+        self.tally.verifications += 1
+        self.tally.drafted += drafts
+        self.tally.accepted += accepted
+        self.tally.emitted += accepted + 1
+
+
+def drafting_for(options: SpeculationConfig, description: ModelDescription, sizes: Sizes) -> Drafting | None:
+    return Drafting(options, description.drafter, sizes) if description.drafter else None
