@@ -3,13 +3,9 @@ import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from cypris_kernels.sampling.bias import Biases, add_bias_reference, add_bias_triton
-from cypris_kernels.sampling.penalties import (
-    IN_OUTPUT,
-    IN_PROMPT,
-    penalize_and_scale_reference,
-    penalize_and_scale_triton,
-)
-from cypris_kernels.sampling.pick import GREEDY, NO_TOKEN, History, pick_reference, pick_triton
+from cypris_kernels.sampling.history import IN_OUTPUT, IN_PROMPT, History
+from cypris_kernels.sampling.penalties import penalize_and_scale_reference, penalize_and_scale_triton
+from cypris_kernels.sampling.pick import GREEDY, NO_TOKEN, pick_reference, pick_triton
 from cypris_kernels.sampling.truncate import truncate_reference, truncate_triton
 
 VOCAB = 128256 if torch.cuda.is_available() else 9001
@@ -36,7 +32,8 @@ def test_penalties_follow_their_formulas(penalize):
     seen[:, prompt] += IN_PROMPT
     repeated = RepetitionPenaltyLogitsProcessor(1.3)(torch.cat([prompt, output])[None], scores[:1].clone())[0]
     expected = torch.stack([(repeated - 0.5 * (counts > 0) + 0.25 * counts) / 0.7, scores[1] / 2, scores[2]])
-    penalize(scores, ints([2, 0, 1]), torch.tensor([[1, 0, 0, 2], [1, 0, 0, 1], [1.3, 0.5, -0.25, 0.7]]), seen)
+    settings = torch.tensor([[1, 0, 0, 2], [1, 0, 0, 1], [1.3, 0.5, -0.25, 0.7]])
+    penalize(scores, ints([2, 0, 1]), settings, History(ints([[0]] * 3), ints([0] * 3), seen))
     torch.testing.assert_close(scores, expected)
 
 

@@ -4,8 +4,7 @@ from array import array
 
 import torch
 
-from cypris_kernels.sampling.penalties import IN_OUTPUT, IN_PROMPT
-from cypris_kernels.sampling.pick import History
+from cypris_kernels.sampling.history import IN_OUTPUT, IN_PROMPT, History
 from cypris_proto.worker_messages import NewRow
 from cypris_workers.runner.chains import ChainTables
 from cypris_workers.runner.tables import Block
@@ -14,7 +13,7 @@ from cypris_workers.runner.tables import Block
 def chain_inputs(samplings, histories, vocab, prompt_len):
     """Rows, chains and history. The rows are in the opposite order to the lines."""
     count, device = len(samplings), torch.empty(0).device
-    tables, rows = ChainTables(count, vocab), list(reversed(range(count)))
+    tables, rows = ChainTables(count, count, vocab), list(reversed(range(count)))
     block = Block(tables.tables, device)
     shapes = [(count, max(map(len, histories)) + 1), (count,), (count, vocab)]
     history = History(*(torch.zeros(shape, dtype=torch.int32) for shape in shapes))

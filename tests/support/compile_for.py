@@ -33,8 +33,10 @@ from cypris_kernels.packed.tiles import NARROW_SHAPES, UNPACKING_SHAPES, HopperT
 from cypris_kernels.rope import HeadNorm, rope_and_store_triton
 from cypris_kernels.sampling.bias import Biases, add_bias_triton
 from cypris_kernels.sampling.chain import run_chains_triton
+from cypris_kernels.sampling.drafts import accept_triton, place_triton
+from cypris_kernels.sampling.history import History
 from cypris_kernels.sampling.penalties import penalize_and_scale_triton
-from cypris_kernels.sampling.pick import History, pick_triton
+from cypris_kernels.sampling.pick import pick_triton
 from cypris_kernels.sampling.truncate import truncate_triton
 from cypris_kernels.swap import swap_pages_triton
 from cypris_proto.sampling import Sampling
@@ -141,6 +143,19 @@ def launch_mamba(channels=8192, dtype=torch.bfloat16):
     split_and_norm_triton(torch.empty(3, 288, dtype=dtype), [inputs.x[0, :size] for size in (256, 16, 16)], 0.1)
 
 
+def launch_sampling():
+    scores, ints = torch.empty(1, 128256), torch.empty(1, 1024, dtype=torch.int32)
+    add_bias_triton(scores, ints, Biases(ints, ints, scores))
+    truncate_triton(scores, ints, scores)
+    rows, chains, _ = chain_inputs([Sampling(tfs=0.5)], [[0]], scores.shape[1], 1)
+    for history in (History(ints, ints, ints), History(ints, ints, ints, ints)):
+        penalize_and_scale_triton(scores, ints, scores, history)
+        run_chains_triton(scores, rows, chains, history)
+        pick_triton(ints, scores, ints, ints.long(), history)
+        place_triton(ints, ints, history)
+    accept_triton(ints, ints, history, 4)
+
+
 def launch_everything():
     half = torch.bfloat16
     launch_attention(32, 8, 128, half, 64)
@@ -173,13 +188,7 @@ def launch_everything():
     launch_packed()
     launch_experts()
     launch_mamba()
-
-    scores, ints = torch.empty(1, 128256), torch.empty(1, 1024, dtype=torch.int32)
-    add_bias_triton(scores, ints, Biases(ints, ints, scores))
-    penalize_and_scale_triton(scores, ints, scores, ints)
-    truncate_triton(scores, ints, scores)
-    run_chains_triton(scores, *chain_inputs([Sampling(tfs=0.5)], [[0]], scores.shape[1], 1))
-    pick_triton(ints, scores, ints, ints.long(), History(ints, ints, ints))
+    launch_sampling()
 
 
 def races_in(kernel):

@@ -12,6 +12,7 @@ from cypris_kernels import card
 from cypris_kernels.card import await_inputs
 from cypris_kernels.sampling import bans, curves, cutoffs, repeats, truncate
 from cypris_kernels.sampling.draw import draw, draw_reference
+from cypris_kernels.sampling.history import History, drafts_before
 from cypris_kernels.sampling.lines import (
     Summary,
     fill,
@@ -20,8 +21,8 @@ from cypris_kernels.sampling.lines import (
     summarize,
     summarize_reference,
 )
-from cypris_kernels.sampling.penalties import penalize_and_scale_reference, penalize_block
-from cypris_kernels.sampling.pick import History, uniform, uniform_reference
+from cypris_kernels.sampling.penalties import penalize_block, penalize_line_reference
+from cypris_kernels.sampling.pick import uniform, uniform_reference
 from cypris_kernels.sampling.tail_free import tail_free, tail_free_reference
 from cypris_kernels.sampling.typical import typical, typical_reference
 
@@ -35,7 +36,7 @@ class Op(IntEnum):
     """A link is one of these and four numbers. Triton's cache does not see the values, so they must not change."""
 
     END = 0
-    MASK = 1
+    MASK = 1  # whether it is the line's, and not the row's
     BAN = 2  # lines of targets, lines of conditions
     DRY = 3  # multiplier, base, allowed length, tokens searched
     NO_REPEAT = 4  # size of the n-gram
@@ -61,10 +62,12 @@ class Chains:
     links: Tensor  # [rows, links, LINK_FIELDS] float32. Each row's end in END.
     seeds: Tensor  # [rows] int64
     mus: Tensor  # [rows] float32: mirostat's, which DRAW updates.
+    starts: Tensor  # [rows] int32: the tokens before these positions are part of no repeat.
     masks: Tensor  # [rows, words] int32: sets of tokens,
     breakers: Tensor  # likewise.
     ban_targets: Tensor  # [rows, capacity, TARGET_FIELDS] int32
     ban_conditions: Tensor  # [rows, capacity, CONDITION_FIELDS] int32
+    line_masks: Tensor  # [samples, words] int32
 
 
 def run_chains(scores: Tensor, rows: Tensor, chains: Chains, history: History) -> None:
@@ -73,13 +76,17 @@ def run_chains(scores: Tensor, rows: Tensor, chains: Chains, history: History) -
 
 
 def run_chains_reference(scores: Tensor, rows: Tensor, chains: Chains, history: History) -> None:
-    for line, row in zip(scores, rows.tolist(), strict=True):
-        past = history.tokens[row, : history.lengths[row]]
+    for sample, (row, position) in enumerate(zip(rows.tolist(), history.positions(rows).tolist(), strict=True)):
+        line, past = scores[sample], history.tokens[row, :position]
         for op, *numbers in chains.links[row].tolist():
             if op == Op.END:
                 break
-            if op < Op.DYNAMIC_TEMPERATURE:
-                _apply_reference(line, Op(op), numbers, row, chains, past, history.seen)
+            if op == Op.MASK:
+                bans.mask_reference(line, chains.line_masks[sample] if numbers[0] else chains.masks[row])
+            elif op == Op.SCALE:
+                penalize_line_reference(line, history, row, sample, numbers)
+            elif op < Op.DYNAMIC_TEMPERATURE:
+                _apply_reference(line, Op(op), numbers, row, chains, past)
             elif op != Op.XTC or _uniform_reference(chains, row, past, COIN.value) < numbers[1]:
                 _apply_summarized_reference(line, Op(op), numbers, row, chains, past)
 
@@ -89,22 +96,16 @@ def _uniform_reference(chains: Chains, row: int, past: Tensor, stream: int) -> f
     return float(uniform_reference(chains.seeds[row], position, token))
 
 
-def _apply_reference(
-    line: Tensor, op: Op, numbers: list[float], row: int, chains: Chains, past: Tensor, seen: Tensor
-) -> None:
-    a, b, c, d = numbers
-    if op == Op.MASK:
-        bans.mask_reference(line, chains.masks[row])
-    elif op == Op.BAN:
+def _apply_reference(line: Tensor, op: Op, numbers: list[float], row: int, chains: Chains, past: Tensor) -> None:
+    (a, b, c, d), text = numbers, past[chains.starts[row] :]
+    if op == Op.BAN:
         bans.ban_reference(line, past, chains.ban_targets[row, : int(a)], chains.ban_conditions[row, : int(b)])
     elif op == Op.DRY:
-        longest = repeats.unbroken_reference(past, chains.breakers[row])
-        matches = repeats.match_reference(past[-int(d) :], max(int(c), 1), longest, len(line))
+        longest = repeats.unbroken_reference(text, chains.breakers[row])
+        matches = repeats.match_reference(text[-int(d) :], max(int(c), 1), longest, len(line))
         repeats.dry_reference(line, matches, chains.breakers[row], a, b, c)
     elif op == Op.NO_REPEAT:
-        repeats.no_repeat_reference(line, repeats.match_reference(past, int(a) - 1, int(a) - 1, len(line)))
-    elif op == Op.SCALE:
-        penalize_and_scale_reference(line[None], past.new_zeros(1), line.new_tensor([numbers]), seen[row, None])
+        repeats.no_repeat_reference(line, repeats.match_reference(text, int(a) - 1, int(a) - 1, len(line)))
     else:
         truncate.truncate_reference(line[None], past.new_zeros(1), line.new_tensor([[a, b, c]]))
 
@@ -173,13 +174,16 @@ def _run_chains(
     links: tl.tensor,
     seeds: tl.tensor,
     mus: tl.tensor,
+    starts: tl.tensor,
     masks: tl.tensor,
     breakers: tl.tensor,
     ban_targets: tl.tensor,
     ban_conditions: tl.tensor,
+    line_masks: tl.tensor,
     tokens: tl.tensor,
     lengths: tl.tensor,
     seen: tl.tensor,
+    ahead: tl.tensor,
     tokens_stride: int,
     VOCAB: tl.constexpr,
     LINKS: tl.constexpr,
@@ -195,15 +199,20 @@ def _run_chains(
     sample = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + sample).to(tl.int64)
     line, spare = scores + sample * VOCAB, scratch + sample * max(VOCAB, MOST_BANS)
-    marks, set_start = spare.to(tl.pointer_type(tl.int32)), row * ((VOCAB + 31) // 32)
-    past, length, seed = tokens + row * tokens_stride, tl.load(lengths + row), tl.load(seeds + row)
+    marks, words = spare.to(tl.pointer_type(tl.int32)), (VOCAB + 31) // 32
+    past, known, seed = tokens + row * tokens_stride, tl.load(lengths + row), tl.load(seeds + row)
+    drafts = drafts_before(ahead, sample)
+    length = known + drafts
     link = links + row * LINKS * LINK_FIELDS
     while tl.load(link) != OP.END.value:
         op = tl.load(link).to(tl.int32)
         a, b, c, d = tl.load(link + 1), tl.load(link + 2), tl.load(link + 3), tl.load(link + 4)
         chance = uniform(seed, length.to(tl.uint32), tl.where(op == OP.XTC.value, COIN, DRAW).to(tl.uint32))
         if op == OP.MASK.value:
-            bans.mask(line, masks + set_start, VOCAB, SCAN_BLOCK)
+            bits = masks + row * words
+            if a != 0:
+                bits = line_masks + sample * words
+            bans.mask(line, bits, VOCAB, SCAN_BLOCK)
         elif op == OP.BAN.value:
             targets = ban_targets + row * MOST_BANS * bans.TARGET_FIELDS
             conditions = ban_conditions + row * MOST_CONDITIONS * bans.CONDITION_FIELDS
@@ -211,10 +220,12 @@ def _run_chains(
                 line, marks, past, length, targets, a.to(tl.int32), conditions, b.to(tl.int32), MOST_BANS, SMALL_BLOCK
             )
         elif op <= OP.NO_REPEAT.value:
-            _repeats(line, marks, past, length, breakers + set_start, op == OP.DRY.value, a, b, c, d, VOCAB, SCAN_BLOCK)
+            start, own, is_dry = tl.load(starts + row), breakers + row * words, op == OP.DRY.value
+            _repeats(line, marks, past + start, length - start, own, is_dry, a, b, c, d, VOCAB, SCAN_BLOCK)
         elif op == OP.SCALE.value:
             for first in range(0, VOCAB, BLOCK):
-                penalize_block(line, seen + row * VOCAB, first + tl.arange(0, BLOCK), a, b, c, d, VOCAB)
+                block = first + tl.arange(0, BLOCK)
+                penalize_block(line, seen + row * VOCAB, past + known, drafts, block, a, b, c, d, VOCAB)
         elif op == OP.TRUNCATE.value:
             truncate.truncate_line(line, spare, a, b, c, VOCAB, SCAN_BLOCK, SMALL_BLOCK)
         elif (op != OP.XTC.value) | (chance < b):

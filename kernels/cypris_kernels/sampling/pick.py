@@ -4,8 +4,6 @@ The token is the argmax of the scores plus Gumbel noise, which follows their sof
 is a hash of seed, position and token, so there is no generator whose state a neighbour could disturb.
 """
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
@@ -13,34 +11,31 @@ from torch import Tensor
 
 from cypris_kernels import card
 from cypris_kernels.card import await_inputs
-from cypris_kernels.sampling.penalties import IN_OUTPUT
+from cypris_kernels.sampling.history import IN_OUTPUT, History, drafts_before
 
 GREEDY = -1  # In place of a seed.
 NO_TOKEN = -1  # Picked from a line whose best score is not finite, or that holds a NaN.
 BLOCK = 2048
 
 
-@dataclass(frozen=True)
-class History:
-    tokens: Tensor  # [rows, positions] int32
-    lengths: Tensor  # [rows] int32: the position that the picked token takes.
-    seen: Tensor  # [rows, vocabulary] int32, as the penalties read it.
-
-
 def pick(out: Tensor, scores: Tensor, rows: Tensor, seeds: Tensor, history: History) -> None:
-    """out is [samples] int32 and seeds [rows] int64. A row gets token 0 in place of NO_TOKEN."""
+    """out is [samples] int32 and seeds [rows] int64. A row gets token 0 in place of NO_TOKEN.
+
+    Lines that may be ahead change no row: that is left to `drafts`.
+    """
     (pick_triton if scores.is_cuda else pick_reference)(out, scores, rows, seeds, history)
 
 
 def pick_reference(out: Tensor, scores: Tensor, rows: Tensor, seeds: Tensor, history: History) -> None:
-    positions = history.lengths[rows]
+    positions = history.positions(rows)
     for line, seed, position in zip(scores, seeds[rows], positions, strict=True):
         if seed != GREEDY:
             line += _noise_reference(seed, position.long(), torch.arange(len(line), device=line.device))
     best, tokens = scores.max(dim=1)
     out.copy_(torch.where(best.isfinite(), tokens, NO_TOKEN))
-    history.tokens[rows, positions] = out.clamp(min=0)
-    history.seen[rows, out.clamp(min=0)] += IN_OUTPUT
+    if history.ahead is None:
+        history.tokens[rows, positions] = out.clamp(min=0)
+        history.seen[rows, out.clamp(min=0)] += IN_OUTPUT
 
 
 def _noise_reference(seed: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
@@ -63,7 +58,7 @@ def pick_triton(out: Tensor, scores: Tensor, rows: Tensor, seeds: Tensor, histor
     blocks = triton.cdiv(vocab, BLOCK)
     peaks, winners = scores.new_empty(samples, blocks), rows.new_empty(samples, blocks)
     _pick_in_blocks[(samples, blocks)](
-        peaks, winners, scores, rows, seeds, history.lengths, vocab, BLOCK, **card.early_launch()
+        peaks, winners, scores, rows, seeds, history.lengths, history.ahead, vocab, BLOCK, **card.early_launch()
     )
     _append_best[(samples,)](
         out,
@@ -74,6 +69,7 @@ def pick_triton(out: Tensor, scores: Tensor, rows: Tensor, seeds: Tensor, histor
         history.tokens.stride(0),
         history.lengths,
         history.seen,
+        APPENDS=history.ahead is None,
         VOCAB=vocab,
         BLOCKS=blocks,
         PADDED_BLOCKS=triton.next_power_of_2(blocks),
@@ -114,13 +110,14 @@ def _pick_in_blocks(
     rows: tl.tensor,
     seeds: tl.tensor,
     lengths: tl.tensor,
+    ahead: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     sample, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = tl.load(rows + sample)
-    seed, position = tl.load(seeds + row), tl.load(lengths + row)
+    seed, position = tl.load(seeds + row), tl.load(lengths + row) + drafts_before(ahead, sample)
     await_inputs(EARLY)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(scores + sample * VOCAB + tokens, tokens < VOCAB, float("-inf"))
@@ -141,6 +138,7 @@ def _append_best(
     tokens_stride: int,
     lengths: tl.tensor,
     seen: tl.tensor,
+    APPENDS: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCKS: tl.constexpr,
     PADDED_BLOCKS: tl.constexpr,
@@ -157,5 +155,6 @@ def _append_best(
     finite = tl.abs(peak) < float("inf")
     token = tl.where(finite, tl.load(winners + sample * BLOCKS + block), 0)
     tl.store(out + sample, tl.where(finite, token, NO_TOKEN))
-    tl.store(tokens + row * tokens_stride + position, token)
-    tl.atomic_add(seen + row * VOCAB + token, IN_OUTPUT, sem="relaxed")
+    if APPENDS:
+        tl.store(tokens + row * tokens_stride + position, token)
+        tl.atomic_add(seen + row * VOCAB + token, IN_OUTPUT, sem="relaxed")

@@ -1,10 +1,13 @@
 """Where each row is in its grammar, and which tokens may come next."""
 
+import contextlib
 import functools
 import os
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher
@@ -19,11 +22,20 @@ from cypris_workers.grammars.lanes import SECONDS_PER_MASK, Lane, make_lanes
 from cypris_workers.grammars.messages import Bits, Compile, Line
 
 MOST_THREADS = 8
-ROWS_PER_THREAD = 4  # Fewer are done before another thread has woken.
+MASKS_PER_THREAD = 4  # Fewer are done before another thread has woken.
 
 _NO_TOKEN = "NoExtensionBias"
 _OWN_FAULTS = (_NO_TOKEN, "parser error")  # These leave the lexer as it was.
 _FULL_LEXER = "too many states"  # All of the lane's rows have added to them.
+
+
+class _Mask(NamedTuple):
+    octets: memoryview
+    address: int  # Of the same bytes.
+
+
+def _allows(mask: _Mask, token: int) -> bool:
+    return 0 <= token < 8 * len(mask.octets) and bool(mask.octets[token // 8] >> token % 8 & 1)
 
 
 class Matcher:
@@ -44,8 +56,33 @@ class Matcher:
             if not self._ended:
                 self._output.append(token)
 
-    def fill(self, mask: memoryview, address: int) -> str | None:
-        """Both name the same bytes. Returns the fault that leaves no token."""
+    def fill(self, masks: Sequence[_Mask], drafts: list[int]) -> tuple[int, str] | None:
+        """A mask, and one after each draft. Returns the one that a fault leaves without a token, and that fault."""
+        if fault := self._fill(*masks[0]):
+            return 0, fault
+        if not (drafts and _allows(masks[0], drafts[0])):
+            return None
+        with self._trying():
+            for index, draft in enumerate(drafts, 1):
+                if not _allows(masks[index - 1], draft):
+                    break
+                self.advance([draft])
+                if self._ended:
+                    masks[index].octets[:] = masks[index - 1].octets
+                elif fault := self._fill(*masks[index]):
+                    return index, fault
+        return None
+
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[None]:
+        """On a copy of the parser. llguidance cannot roll back after an error, or in a grammar with stop strings."""
+        length, state = len(self._output), (self._ended, self._source, self._parser, self._followed)
+        self._parser = self._parser.deep_copy()
+        yield
+        del self._output[length:]
+        self._fault, (self._ended, self._source, self._parser, self._followed) = None, state
+
+    def _fill(self, mask: memoryview, address: int) -> str | None:
         self._fault = self._fault or self._compute(address, len(mask))
         if self._fault:
             mask[:] = bytes(len(mask))
@@ -79,6 +116,12 @@ class Matcher:
         return fault or (None if affordable else f"its masks keep taking over {1000 * SECONDS_PER_MASK:g} ms each")
 
 
+class _Job(NamedTuple):
+    matcher: Matcher
+    drafts: list[int]
+    masks: range
+
+
 class Matchers:
     """One thread may compile while another fills."""
 
@@ -93,22 +136,24 @@ class Matchers:
     def compile(self, order: Compile) -> str | None:
         for name in order.forgotten:
             self._compiled.pop(name, None)
-        return self._lanes(order.grammar)[0].fault
+        return self._lanes(order.grammar)[0].fault if order.grammar else None
 
     def fill(self, lines: list[Line], masks: Bits) -> dict[int, str]:
         faults: dict[int, str] = {}
-        by_lane: defaultdict[Lane, dict[int, Matcher]] = defaultdict(dict)
-        for index, line in enumerate(lines):
+        by_lane: defaultdict[Lane, list[_Job]] = defaultdict(list)
+        end = 0
+        for line in lines:
+            own = range(end, end := end + 1 + len(line.drafts))
             if line.grammar:
                 lanes = self._lanes(line.grammar)
                 self._rows[line.row] = Matcher(line.grammar, lanes[line.row % len(lanes)], self._vocab_size)
             if matcher := self._rows.get(line.row):
                 matcher.advance(line.tokens)
-                by_lane[matcher.lane][index] = matcher
+                by_lane[matcher.lane].append(_Job(matcher, line.drafts, own))
             else:
-                masks[index], faults[index] = 0, MATCHERS_LOST
+                masks[own.start], faults[own.start] = 0, MATCHERS_LOST
         work = functools.partial(_fill_lanes, deque(by_lane.values()), masks, faults)
-        threads = min(self._threads, len(by_lane), len(lines) // ROWS_PER_THREAD)
+        threads = min(self._threads, len(by_lane), end // MASKS_PER_THREAD)
         helping = [self._helpers.submit(work) for _ in range(threads - 1)]
         work()
         for helper in helping:
@@ -125,17 +170,18 @@ class Matchers:
         return lanes
 
 
-def _fill_lanes(pending: deque[dict[int, Matcher]], masks: Bits, faults: dict[int, str]) -> None:
-    """Takes one lane's matchers, by line, after another. Several threads may."""
+def _fill_lanes(pending: deque[list[_Job]], masks: Bits, faults: dict[int, str]) -> None:
+    """Takes one lane's jobs after another. Several threads may."""
     octets, address, size = masks.data.cast("B"), masks.ctypes.data, masks.strides[0]
     while True:
         try:
-            matchers = pending.popleft()
+            jobs = pending.popleft()
         except IndexError:
             return
-        for index, matcher in matchers.items():
-            if fault := matcher.fill(octets[index * size : (index + 1) * size], address + index * size):
-                faults[index] = fault
+        for matcher, drafts, indices in jobs:
+            own = [_Mask(octets[index * size : (index + 1) * size], address + index * size) for index in indices]
+            if fault := matcher.fill(own, drafts):
+                faults[indices[fault[0]]] = fault[1]
 
 
 def _spellings(text: TextInterface) -> list[bytes]:

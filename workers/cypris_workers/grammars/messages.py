@@ -23,16 +23,21 @@ class MatchersLaunch(Launch, frozen=True):
 class Compile(Struct):
     """The answer is the grammar's fault, or None."""
 
-    grammar: Grammar
+    grammar: Grammar | None
     forgotten: list[str]
 
 
 class Line(Struct, array_like=True, gc=False):
-    """A list of these asks for a mask each, in the shared memory. The answer is a dict of faults, by line."""
+    """A list of these asks for masks in the shared memory. The answer is a dict of faults, by mask."""
 
     row: int
-    tokens: list[int]  # Its output since its last mask.
+    tokens: list[int]  # Its output since it last asked.
     grammar: Grammar | None = None  # The row starts anew.
+    drafts: list[int] = []  # A further mask follows each, up to the first that is forbidden. The rest are undefined.
+
+
+def count_masks(lines: list[Line]) -> int:
+    return sum(1 + len(line.drafts) for line in lines)
 
 
 def mask_words(vocab_size: int) -> int:

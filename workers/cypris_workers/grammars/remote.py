@@ -1,5 +1,6 @@
-"""The sampling rank's handle on its matchers. If their process fails, so do only the requests that have grammars."""
+"""The handle on the matchers of one tokenizer. If their process fails, so do only the requests that have grammars."""
 
+import contextlib
 import logging
 import os
 import socket
@@ -16,8 +17,9 @@ import numpy as np
 
 from cypris_proto.description import TextInterface
 from cypris_proto.process import Child
-from cypris_proto.worker_messages import MATCHERS_LOST, Prepare, Prepared
-from cypris_workers.grammars.messages import Bits, Compile, Line, MatchersLaunch, map_masks, mask_words
+from cypris_proto.sampling import Grammar
+from cypris_proto.worker_messages import MATCHERS_LOST, Prepared
+from cypris_workers.grammars.messages import Bits, Compile, Line, MatchersLaunch, count_masks, map_masks, mask_words
 
 HUNG_SECONDS = 60
 
@@ -54,38 +56,52 @@ class _Process:
             raise
 
 
+def lost_masks(lines: list[Line]) -> tuple[Bits, dict[int, str]]:
+    count = count_masks(lines)
+    return np.zeros((count, 0), np.int32), dict.fromkeys(range(count), MATCHERS_LOST)
+
+
 class RemoteMatchers:
-    def __init__(self, lines: int, vocab_size: int) -> None:
-        self._lines, self._words = lines, mask_words(vocab_size)
-        self._text: TextInterface | None = None
+    """Only `fill` waits. Another thread does the rest, in order."""
+
+    def __init__(self, text: TextInterface, lines: int) -> None:
+        self.text, self._lines = text, lines
         self._process: _Process | None = None
         self._starting, self._background = threading.Lock(), ThreadPoolExecutor(1)
 
-    def prepare(self, order: Prepare, report: Callable[[Prepared], None]) -> None:
-        """Returns at once. Another thread reports each grammar."""
-        self._text = order.text or self._text
-        for index, grammar in enumerate(order.grammars):
-            self._background.submit(self._compile, Compile(grammar, [] if index else order.forgotten), report)
+    def compile(self, grammar: Grammar, report: Callable[[Prepared], None]) -> None:
+        self._background.submit(self._compile, grammar, report)
+
+    def forget(self, names: list[str]) -> None:
+        self._background.submit(self._forget, names)
+
+    def close(self) -> None:
+        self._background.submit(lambda: self._process and self._process.kill())
+        self._background.shutdown(wait=False)
 
     def fill(self, lines: list[Line]) -> tuple[Bits, dict[int, str]]:
-        """The allowed tokens, which the next call overwrites; and by line, the faults that allow none."""
+        """The allowed tokens, which the next call overwrites; and by mask, the faults that allow none."""
         try:
             process = self._running()
-            return process.masks[: len(lines)], process.ask(process.filling, lines)
+            return process.masks[: count_masks(lines)], process.ask(process.filling, lines)
         except (OSError, EOFError):
-            return np.zeros((len(lines), self._words), np.int32), dict.fromkeys(range(len(lines)), MATCHERS_LOST)
+            return lost_masks(lines)
 
-    def _compile(self, order: Compile, report: Callable[[Prepared], None]) -> None:
+    def _compile(self, grammar: Grammar, report: Callable[[Prepared], None]) -> None:
         try:
             process = self._running()
-            fault = process.ask(process.compiling, order)
+            fault = process.ask(process.compiling, Compile(grammar, []))
         except (OSError, EOFError):
             fault = MATCHERS_LOST
-        report(Prepared(order.grammar.name, fault))
+        report(Prepared(grammar.name, fault))
+
+    def _forget(self, names: list[str]) -> None:
+        if process := self._process:
+            with contextlib.suppress(OSError, EOFError):
+                process.ask(process.compiling, Compile(None, names))
 
     def _running(self) -> _Process:
-        assert self._text, "the core prepares a grammar before any step has it"
         with self._starting:
             if not (self._process and self._process.kill.alive):
-                self._process = _Process(self._text, self._lines)
+                self._process = _Process(self.text, self._lines)
             return self._process

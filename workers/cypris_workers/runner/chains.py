@@ -6,7 +6,6 @@ from itertools import compress
 import numpy as np
 from torch import Tensor
 
-from cypris_kernels.attention.work import Ints
 from cypris_kernels.sampling.bans import CONDITION_FIELDS, DISTANCES, TARGET_FIELDS
 from cypris_kernels.sampling.chain import LINK_FIELDS, Chains, Op
 from cypris_kernels.sampling.repeats import LONGEST_MATCH
@@ -14,7 +13,7 @@ from cypris_proto.sampling import MAX_BAN_CONTEXT, MAX_BANS, MAX_MATCH, NEVER
 from cypris_proto.worker_messages import NewRow, Step
 from cypris_workers.runner.links import LARGEST, MOST_LINKS, Link, chain_of
 from cypris_workers.runner.tables import Table
-from cypris_workers.runner.transfer import download, to_device
+from cypris_workers.runner.transfer import download
 
 assert LONGEST_MATCH.value == MAX_MATCH and DISTANCES.value > MAX_BAN_CONTEXT, "the kernels hold what the core admits"
 
@@ -25,30 +24,15 @@ class TokenSets(Table):
     def __init__(self, rows: int, vocab_size: int) -> None:
         super().__init__((rows, -(-vocab_size // 32)))
         self._host = np.zeros(self.shape, np.int32)
-        # The rows whose words on the device are not the host's, and whether the host's hold any token.
-        self._overlaid: dict[int, bool] = {}
 
-    def assign(self, row: int, tokens: list[int], all_but: list[int] | None = None, *, overlaid: bool = False) -> None:
-        """An `overlaid` set reaches the device only through `overlay`."""
+    def assign(self, row: int, tokens: list[int], all_but: list[int] | None = None) -> None:
         members = np.full(32 * self.shape[1], all_but is not None)
         members[all_but or []] = False
         members[tokens] = True
         words = np.packbits(members, bitorder="little").view(np.int32)
-        (changed,) = ((words != self._host[row]) | (row in self._overlaid)).nonzero()
+        (changed,) = (words != self._host[row]).nonzero()
         self._host[row] = words
-        if overlaid:
-            self._overlaid[row] = bool(words.any())
-        else:
-            self._overlaid.pop(row, None)
-            self.scatter(changed + row * self.shape[1], words[changed])
-
-    def overlay(self, rows: list[int], all_but: Ints) -> None:
-        """Queues a copy of the rows' own sets, each joined by all tokens but those of a line, which may be longer."""
-        words, device = ~all_but[:, : self.shape[1]], self.device.device
-        for line, row in enumerate(rows):
-            if self._overlaid[row]:
-                words[line] |= self._host[row]
-        self.device.index_copy_(0, to_device(np.array(rows, np.int64), device), to_device(words, device))
+        self.scatter(changed + row * self.shape[1], words[changed])
 
 
 @dataclass(frozen=True)
@@ -62,14 +46,16 @@ class PendingMus:
 
 
 class ChainTables:
-    def __init__(self, rows: int, vocab_size: int) -> None:
+    def __init__(self, rows: int, lines: int, vocab_size: int) -> None:
         self._links = Table((rows, MOST_LINKS, LINK_FIELDS.value), np.float32, Op.END)
         self._seeds = Table((rows,), np.int64)
         self._mus = Table((rows,), np.float32)
-        self.masks = TokenSets(rows, vocab_size)
+        self._starts = Table((rows,))
+        self._masks = TokenSets(rows, vocab_size)
         self._breakers = TokenSets(rows, vocab_size)
         self._ban_targets = Table((rows, MAX_BANS, TARGET_FIELDS.value))
         self._ban_conditions = Table((rows, MAX_BAN_CONTEXT, CONDITION_FIELDS.value))
+        self.line_masks = Table((lines, self._masks.shape[1]))  # Grammars'.
         self.tables: list[Table] = list(vars(self).values())  # In the order of `Chains`.
         self._chained: set[int] = set()
         self._mirostatic: set[int] = set()
@@ -85,9 +71,10 @@ class ChainTables:
         if links:
             self._chained.add(row)
             self._seeds.write(row, sampling.seed)
+            self._starts.write(row, new.virtual_tokens)
         ops = {link.op for link in links}
-        if Op.MASK in ops:
-            self.masks.assign(row, sampling.banned_tokens, sampling.allowed_tokens, overlaid=bool(sampling.grammar))
+        if Link(Op.MASK) in links:
+            self._masks.assign(row, sampling.banned_tokens, sampling.allowed_tokens)
         if Op.BAN in ops:
             self._write_bans(new)
         if Op.DRY in ops and sampling.dry:
@@ -122,5 +109,6 @@ class ChainTables:
 
 
 def chain_bytes(vocab_size: int) -> int:
-    """For each row."""
-    return 4 * sum(table.words for table in ChainTables(1, vocab_size).tables)
+    """For each row. Each line of logits has a grammar's mask besides."""
+    chains = ChainTables(1, 1, vocab_size)
+    return 4 * sum(table.words for table in chains.tables if table is not chains.line_masks)

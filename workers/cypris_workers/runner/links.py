@@ -3,14 +3,18 @@
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from cypris_kernels.sampling.chain import Op
+from cypris_kernels.sampling.curves import COLDEST
 from cypris_proto.sampling import Sampling, Stage
 
 NO_PENALTIES = (1.0, 0.0, 0.0)
 NO_TRUNCATION = (0.0, 1.0, 0.0)
-MOST_LINKS = len(Stage) + 5  # Also the mask, the bans, mirostat, the draw and the end.
+MOST_LINKS = len(Stage) + 6  # Also two masks, the bans, mirostat, the draw and the end.
 LARGEST, SMALLEST = 1e9, 1e-30  # Settings are kept within these, so that float32 can work with them.
 
+penalties_of = attrgetter("repetition_penalty", "presence_penalty", "frequency_penalty")
 _uncommon = attrgetter(*Sampling.__struct_fields__[Sampling.__struct_fields__.index("grammar") :])
 _ALL_OFF = _uncommon(Sampling())
 
@@ -27,8 +31,8 @@ def chain_of(sampling: Sampling) -> list[Link]:
     """Empty if the common kernels do the same."""
     if _uncommon(sampling) == _ALL_OFF:
         return []
-    links = []
-    if sampling.grammar or sampling.allowed_tokens is not None or sampling.banned_tokens:
+    links = [Link(Op.MASK, 1)] if sampling.grammar else []
+    if sampling.allowed_tokens is not None or sampling.banned_tokens:
         links.append(Link(Op.MASK))
     if targets := sum(len(ban.tokens) for ban in sampling.bans):
         links.append(Link(Op.BAN, targets, sum(len(ban.after) for ban in sampling.bans)))
@@ -40,6 +44,15 @@ def chain_of(sampling: Sampling) -> list[Link]:
     if [link.op for link in links] in ([Op.SCALE], [Op.TRUNCATE], [Op.SCALE, Op.TRUNCATE]):
         return []
     return [Link(op, *map(_tamed, numbers)) for op, *numbers in links]
+
+
+def nearest_common(sampling: Sampling) -> Sampling:
+    """What the common kernels take to pick the same token as the chain, as often as they can."""
+    if sampling.skew:  # Its draw does not use the tokens' noise.
+        return replace(sampling, temperature=0)
+    if sampling.temperature and (dynamic := sampling.dynamic_temperature):
+        return replace(sampling, temperature=_tamed(max((dynamic.lowest + dynamic.highest) / 2, COLDEST.value)))
+    return sampling
 
 
 def _merged(sampling: Sampling) -> list[Link]:

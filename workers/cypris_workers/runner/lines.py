@@ -1,0 +1,11 @@
+"""A step's lines of logits: one for each row that samples, followed by one for each of its drafts."""
+
+from itertools import compress
+
+from cypris_proto.worker_messages import Step
+
+
+def entries_of_lines(step: Step) -> list[int]:
+    """For each line, its index into `Step.rows`."""
+    entries = compress(range(len(step.rows)), step.samples)
+    return [entry for entry in entries for _ in range(1 + step.drafts[entry])] if step.drafts else list(entries)
