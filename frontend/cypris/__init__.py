@@ -12,7 +12,9 @@ __all__ = [
     "CompletionOutput",
     "EngineError",
     "GuidedDecodingParams",
+    "LoRARequest",
     "Logprob",
+    "PromptAdapterRequest",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -20,6 +22,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from cypris.offline.adapters import LoRARequest, PromptAdapterRequest
     from cypris.offline.engine import EngineError
     from cypris.offline.llm import LLM
     from cypris.offline.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
@@ -28,7 +31,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """Imports on first use, since every command and process of ours imports this package."""
-        for module in ("outputs", "engine", "params", "llm") if name in __all__ else ():
+        for module in ("outputs", "engine", "adapters", "params", "llm") if name in __all__ else ():
             if found := getattr(importlib.import_module(f"cypris.offline.{module}"), name, None):
                 return found
         raise AttributeError(f"module 'cypris' has no attribute {name!r}")

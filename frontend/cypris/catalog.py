@@ -22,16 +22,12 @@ class Catalog:
     def __init__(self, welcome: Welcome) -> None:
         self.base = ServedModel(welcome)
         self.adapters: dict[str, Adapter] = {}  # By name. It is replaced, never changed.
-        self._takes_adapters = getattr(welcome, "takes_adapters", False)
+        # If so, an unknown name may be that of one that has gone, and the model must not stand in for it.
+        self.takes_adapters = welcome.takes_adapters
         self._texts: dict[str, ServedModel] = {}  # By key, least recently used first.
         self._texts_lock, self._building = threading.Lock(), threading.Lock()
         for adapter in welcome.adapters:
             self.add(adapter)
-
-    @property
-    def takes_adapters(self) -> bool:
-        """If so, an unknown name may be that of one that has gone, and the model must not stand in for it."""
-        return self._takes_adapters or bool(self.adapters)
 
     @property
     def names(self) -> list[str]:
@@ -60,10 +56,14 @@ class Catalog:
         check_name([*self.base.names, *adapters], name)
         return self.base
 
-    def under(self, adapter: Adapter) -> ServedModel:
-        if not adapter.description.text:
-            return self.base.with_adapter(adapter)
-        return (self._recall(adapter) or wait_or_postpone(partial(self._build, adapter))).with_adapter(adapter)
+    def under(self, adapter: Adapter | None) -> ServedModel:
+        return self.with_text_of(adapter).with_adapter(adapter) if adapter else self.base
+
+    def with_text_of(self, adapter: Adapter | None) -> ServedModel:
+        """Adapters with equal texts get the same object."""
+        if not adapter or not adapter.description.text:
+            return self.base
+        return self._recall(adapter) or wait_or_postpone(partial(self._build, adapter))
 
     def close(self) -> None:
         self.adapters = {}

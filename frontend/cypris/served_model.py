@@ -31,7 +31,7 @@ class ServedModel:
     def with_text(self, text: TextInterface) -> Self:
         """It takes long enough to keep off the event loop. The copy has processes of its own to `close`."""
         model = copy(self)
-        model._take_text(text, PromptBuilder(text))
+        model._take_text(text, PromptBuilder(text, like=self.prompts))
         return model
 
     def with_adapter(self, adapter: Adapter) -> Self:

@@ -16,16 +16,15 @@ from cypris.http.replies import Json, json_response
 from cypris.kobold.replies import KeyedResponse, KoboldResponse, KoboldWording
 from cypris.kobold.requests import kobold_request
 from cypris.kobold.schema import CountBody, KeyBody, SoftPromptBody
+from cypris.kobold.soft_prompts import NAME_PREFIX, choose, read_choice, soft_prompts, take_model
 from cypris.served_model import ServedModel
 
 # Clients choose what to send by the two versions.
 FACTS: dict[str, Callable[[ServedModel], Json]] = {
-    "/v1/model": lambda model: {"result": f"aphrodite/{model.names[0]}"},
+    "/v1/model": lambda model: {"result": NAME_PREFIX + model.names[0]},
     "/v1/info/version": lambda _: {"result": "1.2.4"},
     "/v1/config/max_length": lambda model: {"value": model.max_model_len // 2},
     "/v1/config/max_context_length": lambda model: {"value": model.max_model_len},
-    "/v1/config/soft_prompts_list": lambda _: {"values": []},
-    "/v1/config/soft_prompt": lambda _: {"value": ""},
     "/extra/version": lambda _: {"result": "KoboldCpp", "version": "1.63"},
     "/extra/true_max_context_length": lambda model: {"value": model.max_model_len},
     "/extra/preloadstory": lambda _: {},
@@ -43,8 +42,10 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
         return json_response(fact(engine.require_model()))
 
     async def generate(request: Request, *, stream: bool) -> Response:
+        choice = await read_choice(engine, request.scope)
+
         def answer(fields: Fields) -> Response:
-            model = engine.require_model()
+            model = take_model(engine.require_catalog(), fields, choice)
             asked, genkey, ignored = kobold_request(fields, model)
             if stream and asked.n > 1:
                 raise BadRequestError("n", "a Kobold stream holds one choice; use /api/v1/generate")
@@ -57,12 +58,15 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
         return await _read(request, answer, INLINE_BYTES + 1)
 
     async def count(request: Request) -> Response:
+        choice = await read_choice(engine, request.scope)
+
         def answer(fields: Fields) -> Response:
-            body = parse(fields, CountBody)
-            tokens = engine.require_model().prompts.from_text(body.prompt, add_bos=body.special)
+            body, model = parse(fields, CountBody), take_model(engine.require_catalog(), fields, choice)
+            tokens = model.prompts.from_text(body.prompt, add_bos=body.special)
             return json_response({"value": len(tokens), "ids": tokens})
 
-        return await _read(request, answer)
+        # On a thread if an adapter's tokenizer might have to be built.
+        return await _read(request, answer, INLINE_BYTES + engine.require_catalog().takes_adapters)
 
     async def check(request: Request) -> Response:
         text = await engine.read_note(await _read_key(request))
@@ -72,9 +76,22 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
         engine.abort_key(await _read_key(request))
         return json_response({})
 
+    async def list_soft_prompts(request: Request) -> Response:
+        return json_response({"values": [{"value": name} for name in soft_prompts(engine.require_catalog())]})
+
+    async def get_soft_prompt(request: Request) -> Response:
+        return json_response({"value": await read_choice(engine, request.scope)})
+
+    async def set_soft_prompt(request: Request) -> Response:
+        body = await _read(request, partial(parse, kind=SoftPromptBody))
+        await choose(engine, request.scope, body.value)
+        return json_response({})
+
     for path, fact in FACTS.items():
         route(path, partial(tell, fact), "GET")
-    route("/v1/config/soft_prompt", _set_soft_prompt, "PUT")
+    route("/v1/config/soft_prompts_list", list_soft_prompts, "GET")
+    route("/v1/config/soft_prompt", get_soft_prompt, "GET")
+    route("/v1/config/soft_prompt", set_soft_prompt, "PUT")
     route("/v1/generate", partial(generate, stream=False), "POST")
     route("/extra/generate/stream", partial(generate, stream=True), "POST")
     route("/extra/generate/check", check, "GET", "POST")
@@ -92,9 +109,3 @@ async def _read_key(request: Request) -> bytes:
     """Kobold's keys are easy to guess, so each API key has its own. No generation has the empty one."""
     body = await _read(request, lambda fields: parse({**request.query_params, **fields}, KeyBody))
     return private_name(request.scope, body.genkey)
-
-
-async def _set_soft_prompt(request: Request) -> Response:
-    if (await _read(request, partial(parse, kind=SoftPromptBody))).value:
-        raise BadRequestError("value", "there are no soft prompts")
-    return json_response({})

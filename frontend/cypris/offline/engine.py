@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from cypris.engine_client import EngineClient
 from cypris.errors import EngineDownError
@@ -18,6 +18,8 @@ from cypris_proto.config import EngineConfig, LogLevel, ModelConfig, ParallelCon
 from cypris_proto.launch import EngineLaunch
 from cypris_proto.process import STOP_SECONDS, Child, stop_children
 from cypris_proto.zmq_link import remove_temporary_folder, temporary_endpoint
+
+Result = TypeVar("Result")
 
 TICK_SECONDS = 0.1
 
@@ -31,7 +33,7 @@ class EngineError(RuntimeError):
 class LocalEngine:
     def __init__(self, level: LogLevel, model: ModelConfig, engine: EngineConfig, parallel: ParallelConfig) -> None:
         """Returns when the model is ready."""
-        self.rows = engine.max_num_seqs
+        self.rows, self.most_adapters = engine.max_num_seqs, engine.adapters.max_cpu_loras
         self._owner, self._endpoint = os.getpid(), temporary_endpoint()
         self.client = EngineClient(self._endpoint)
         self._loop, self._closing = asyncio.SelectorEventLoop(), asyncio.Event()
@@ -50,7 +52,7 @@ class LocalEngine:
             self.close()
             raise
 
-    def run(self, work: Coroutine[Any, Any, None], tick: Callable[[], None] = lambda: None) -> None:
+    def run(self, work: Coroutine[Any, Any, Result], tick: Callable[[], None] = lambda: None) -> Result:
         """Do the work on the engine's thread, calling `tick` on this one meanwhile. Any exception cancels it."""
         with contextlib.suppress(EngineDownError, concurrent.futures.CancelledError):
             if task := self._submit(work):
@@ -80,7 +82,7 @@ class LocalEngine:
         if threading.current_thread() is not self._thread:  # The garbage collector calls this on any thread.
             self._thread.join()
 
-    def _submit(self, work: Coroutine[Any, Any, None]) -> concurrent.futures.Future[None] | None:
+    def _submit(self, work: Coroutine[Any, Any, Result]) -> concurrent.futures.Future[Result] | None:
         try:
             return asyncio.run_coroutine_threadsafe(work, self._loop)
         except RuntimeError:  # The loop has closed.
@@ -89,8 +91,8 @@ class LocalEngine:
 
     async def _meet(self) -> None:
         await self.client.welcomed.wait()
-        self.model = self.client.require_model()
-        self._cleanup.callback(self.model.close)
+        self.catalog = self.client.require_catalog()
+        self._cleanup.callback(self.catalog.close)
 
     def _live(self) -> None:
         cause = "the engine was closed"

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from cypris.calls.pieces import Call, Reply, gather
 from cypris.generation import Delta, Generation, GenerationRequest
+from cypris.text.detokenizer import detokenize
 from cypris.text.vocabulary import Vocabulary
 from cypris_proto.sampling import TokenScore
 
@@ -74,6 +75,15 @@ def request_output(
         prompt_logprobs = [None, *(_logprobs(token, score, vocabulary) for token, score in scored)]
     outputs = [_completion(own, vocabulary, generation.request) for own in generation.by_choice(deltas)]
     return RequestOutput(request_id, prompt, tokens, prompt_logprobs, outputs, True, generation.cached_tokens)
+
+
+def beam_search_output(result: RequestOutput, vocabulary: Vocabulary) -> BeamSearchOutput:
+    def sequence(beam: CompletionOutput) -> BeamSearchSequence:
+        tokens = result.prompt_token_ids + beam.token_ids
+        text, ending = detokenize(vocabulary, tokens), (beam.finish_reason, beam.stop_reason)
+        return BeamSearchSequence(tokens, beam.logprobs or [], beam.cumulative_logprob or 0.0, text, *ending)
+
+    return BeamSearchOutput(list(map(sequence, result.outputs)))
 
 
 def _completion(deltas: list[Delta], vocabulary: Vocabulary, request: GenerationRequest) -> CompletionOutput:

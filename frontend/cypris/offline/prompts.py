@@ -58,7 +58,7 @@ def read_prompt(given: Any, body: CompletionBody) -> Read:
     return text, replace(body, prompt=read.prompt, cache_salt=read.cache_salt or body.cache_salt), None
 
 
-def read_conversation(model: ServedModel, fields: dict[str, Any], messages: Any, body: CompletionBody) -> Read:
+def read_conversation(model: ServedModel, messages: Any, body: CompletionBody, fields: dict[str, Any]) -> Read:
     """The same, from the messages and the other `fields` of a chat."""
     bos = {"add_special_tokens": body.add_special_tokens, "add_bos_token": body.add_bos_token}
     chat = python_body(fields | bos | {"messages": messages}, ChatBody)

@@ -5,6 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 
 from cypris.engine_client import EngineClient
+from cypris.http.offload import INLINE_BYTES, offload
 from cypris.http.replies import json_response
 from cypris.openai.requests import CHAT_TEMPERATURE
 
@@ -34,11 +35,13 @@ def playground_routes(engine: EngineClient) -> APIRouter:
         router.add_route(path, endpoint, ["GET"])
 
     @router.get("/playground/model")
-    async def describe() -> Response:
-        model = engine.require_model()
+    async def describe(name: str = "") -> Response:
+        catalog = engine.require_catalog()
+        model = await offload(INLINE_BYTES + catalog.is_slow(name), lambda: catalog.model(name))
         return json_response(
             {
                 "name": model.names[0],
+                "choices": [catalog.base.names[0], *catalog.adapters],
                 "context": model.max_model_len,
                 "max_logprobs": model.max_logprobs,
                 "can_chat": model.prompts.template.usable,

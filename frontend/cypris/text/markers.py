@@ -14,12 +14,14 @@ from collections.abc import Iterable
 
 import tokenizers
 
+from cypris.text.sharing import build_like
+
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 
 
 class Markers:
-    def __init__(self, tokenizer: tokenizers.Tokenizer, template: str) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: tokenizers.Tokenizer, definition: bytes, template: str) -> None:
+        self._tokenizer, self._definition = tokenizer, definition
         self._nonce = secrets.token_hex(16)
         added, tags = tokenizer.get_added_tokens_decoder(), set(TAG.findall(template))
         self._entries = {token: entry for token, entry in added.items() if entry.special or entry.content in tags}
@@ -59,7 +61,7 @@ class Markers:
 
     @functools.cached_property
     def _alias_reader(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        reader = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        reader = build_like(self._definition, self._tokenizer, self._definition)
         reader.add_special_tokens([entry.content for entry in self._entries.values() if not entry.special])
         reader.encode_special_tokens = True
         reader.add_tokens(

@@ -9,6 +9,7 @@ import tokenizers
 from cypris.errors import BadRequestError
 from cypris.text.chat_template import ChatTemplate
 from cypris.text.markers import Markers
+from cypris.text.sharing import build_like
 from cypris.text.template_process import MOST_CHARACTERS
 from cypris.text.vocabulary import Vocabulary
 from cypris_proto.description import TextInterface
@@ -20,10 +21,16 @@ Adapter = Callable[[Messages, dict[str, Any]], tuple[Messages, dict[str, Any]]]
 
 
 class PromptBuilder:
-    def __init__(self, text: TextInterface) -> None:
+    def __init__(self, text: TextInterface, like: "PromptBuilder | None" = None) -> None:
+        """It shares what it can with the one that it is `like`."""
         files = text.tokenizer
-        self._tokenizer = tokenizers.Tokenizer.from_buffer(files.definition)
-        self._markers = Markers(self._tokenizer, f"{files.chat_template} {files.tool_template}")
+        self._definition = files.definition
+        self._tokenizer: tokenizers.Tokenizer = (
+            build_like(files.definition, like._tokenizer, like._definition)
+            if like
+            else tokenizers.Tokenizer.from_buffer(files.definition)
+        )
+        self._markers = Markers(self._tokenizer, files.definition, f"{files.chat_template} {files.tool_template}")
         self.vocab_size = text.vocab_size
         self.bos_id = files.bos_id
         self.vocabulary = Vocabulary(self._tokenizer)

@@ -20,15 +20,22 @@ from cypris.offline.feed import Job, feed
 from cypris.offline.progress import Progress
 from cypris.openai.intake import prepare
 from cypris.terminal.escapes import printable
-from cypris_proto.config import BatchConfig, ModelConfig
+from cypris_proto.config import AdapterConfig, BatchConfig, ModelConfig
 from cypris_proto.errors import StartupError
 
 MOST_NAMED = 10  # Failed lines, and unknown fields, in the log.
+NO_ADAPTERS = AdapterConfig()
 
 log = logging.getLogger(__name__)
 
 
-def run_batch(options: BatchConfig, model: ModelConfig, start_engine: Callable[[], LocalEngine], loud: bool) -> int:
+def run_batch(
+    options: BatchConfig,
+    model: ModelConfig,
+    start_engine: Callable[[], LocalEngine],
+    loud: bool,
+    adapters: AdapterConfig = NO_ADAPTERS,
+) -> int:
     """Returns the exit status: 0 when every line has its result, unless all of them are errors."""
     try:
         with ExitStack() as stack:
@@ -36,7 +43,7 @@ def run_batch(options: BatchConfig, model: ModelConfig, start_engine: Callable[[
             source = stack.enter_context(open(sys.stdin.fileno() if name == "-" else name, "rb"))
             ledger = stack.enter_context(closing(Ledger()))
             results = stack.enter_context(closing(Results(options.output_file, ledger, os.fstat(source.fileno()))))
-            batch = _Batch(options, model, ledger, results)
+            batch = _Batch(options, model, adapters, ledger, results)
             batch.read(source)
             return batch.answer(start_engine, loud)
     except OSError as error:
@@ -48,9 +55,14 @@ def run_batch(options: BatchConfig, model: ModelConfig, start_engine: Callable[[
 
 
 class _Batch:
-    def __init__(self, options: BatchConfig, model: ModelConfig, ledger: Ledger, results: Results) -> None:
+    def __init__(
+        self, options: BatchConfig, model: ModelConfig, adapters: AdapterConfig, ledger: Ledger, results: Results
+    ) -> None:
         self._options, self._ledger, self._results = options, ledger, results
-        self._digest, self._names = model_digest(model), model.served_model_name or (model.model,)
+        self._digest = model_digest(model)
+        # By name. A line's result depends on its own adapter only, so others may be added before a resume.
+        self._digests = dict.fromkeys(model.served_model_name or (model.model,), self._digest)
+        self._digests |= {source.name: self._digest + os.path.normpath(source.path) for source in adapters.named()}
         self._ignored: set[str] = set()
         self._failures, self._started = 0, time.monotonic()
 
@@ -90,12 +102,13 @@ class _Batch:
                 raise BadRequestError("custom_id", f"{given!r} is already used on line {first}")
             custom_id = given
             request = envelope.request()
-            check_name(self._names, request.body.model)
+            check_name(self._digests, request.body.model)
         except ApiError as error:
             line = Line(number, result_id(self._digest, text, f"{number} {error}"), custom_id)
             self._ledger.add(line, self._failure(line, error), refused=True)
         else:
-            self._ledger.add(Line(number, result_id(self._digest, text), custom_id), text, refused=False)
+            digest = self._digests.get(request.body.model or "", self._digest)
+            self._ledger.add(Line(number, result_id(digest, text), custom_id), text, refused=False)
             self._ignored.update(repr(name[:64]) for name in request.ignored[: MOST_NAMED - len(self._ignored)])
 
     def _generate(self, engine: LocalEngine, progress: Progress) -> None:
@@ -123,7 +136,7 @@ class _Batch:
 
     def _job(self, engine: LocalEngine, line: Line, text: bytes) -> Job:
         body = Envelope(text).request().body
-        generation, wording = prepare(body, engine.client, engine.model, self._options)
+        generation, wording = prepare(body, engine.client, engine.catalog.model(body.model), self._options)
         return Job(
             generation,
             lambda deltas: self._results.write(line.number, success(line, wording.whole(deltas)), failed=False),

@@ -26,7 +26,8 @@ async function call(path, options = {}) {
   throw new ServerError(reply?.error?.message ?? `The server answered with status ${status}.`, status);
 }
 
-export const describeModel = async () => (await call("playground/model")).json();
+export const describeModel = async (name) =>
+  (await call(name ? `playground/model?${new URLSearchParams({ name })}` : "playground/model")).json();
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

@@ -110,7 +110,8 @@ function removeTurn() {
 async function run(prompt) {
   const { path, preset, fields, logprobs } = mode();
   const scored = byId("probabilities").checked && logprobs(Math.min(ALTERNATIVES, model.max_logprobs));
-  const request = { ...preset, ...fields(prompt), ...scored };
+  const adapter = byId("model-choice").selectedIndex > 0 && { model: byId("model-choice").value };
+  const request = { ...adapter, ...preset, ...fields(prompt), ...scored };
   const [turn, tick] = [addTurn(prompt), startClock()];
   const { signal } = (running = new AbortController());
   showError(null);
@@ -138,13 +139,19 @@ async function run(prompt) {
   refresh();
 }
 
-async function connect() {
+/** Without a name, to the base model. */
+async function connect(name) {
   try {
-    model = await describeModel();
+    model = await describeModel(name);
   } catch (error) {
-    if (error.status !== 401) setTimeout(connect, RECONNECT_MS);
+    if (name && error.status === 404) await connect();
+    else if (error.status !== 401) setTimeout(connect, RECONNECT_MS, name);
     return showError(error);
   }
+  const options = model.choices.map((value) => element("option", { value, selected: value === model.name }, value));
+  byId("model-choice").replaceChildren(...options);
+  byId("model-choice").hidden = options.length === 1;
+  byId("model-name").hidden = options.length > 1;
   byId("model-name").textContent = model.name;
   byId("model-context").textContent = `${model.context.toLocaleString("en")} tokens of context`;
   byId("key-form").hidden = true;
@@ -179,6 +186,7 @@ byId("clear").addEventListener("click", () => {
   refresh();
   input.focus();
 });
+byId("model-choice").addEventListener("change", ({ target }) => connect(target.value));
 byId("modes").addEventListener("change", refresh);
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
