@@ -7,11 +7,14 @@ from cypris_proto.engine_messages import TokenRequest
 from cypris_proto.sampling import MAX_BAN_CONTEXT, MAX_BANS, MAX_LOGIT_BIASES, MAX_MATCH, Sampling, Stage
 
 
-def find_fault(request: TokenRequest, sizes: Sizes, vocab_size: int, max_logprobs: int) -> str | None:
+def find_fault(
+    request: TokenRequest, sizes: Sizes, vocab_size: int, max_logprobs: int, virtual_tokens: int = 0
+) -> str | None:
     """Why the request would make a worker index out of bounds or the scheduler stall, if it would."""
     sampling, longest = request.sampling, request.prompt_len + request.max_tokens
-    if not 1 <= request.prompt_len <= len(request.tokens) <= longest <= sizes.max_model_len:
-        return f"the prompt must not be empty and, with the output, must fit in {sizes.max_model_len} tokens"
+    room = sizes.max_model_len - virtual_tokens
+    if not 1 <= request.prompt_len <= len(request.tokens) <= longest <= room:
+        return f"the prompt must not be empty and, with the output, must fit in {room} tokens"
     if fault := _sampler_fault(sampling):
         return fault
     breakers = sampling.dry.breakers if sampling.dry else []

@@ -1,103 +1,128 @@
-"""The core's loop: take requests in, keep the workers supplied with steps, and send tokens out."""
+"""The core's loop, and all that outlives a model: the frontends' connections, the metrics and the stores."""
 
+import contextlib
+import gc
+import itertools
 import logging
 import math
-import os
-import random
+import socket
 import time
-from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import zmq
 
-from cypris_engine.admission import find_fault
-from cypris_engine.frontends import Frontends
-from cypris_engine.grammars import Grammars, failed_by_grammar
+from cypris_engine.frontends import Asker, ChangeError, Frontends
 from cypris_engine.keyed import KeyedGenerations
-from cypris_engine.kv_cache import KVCache
-from cypris_engine.lookahead import Lookahead
 from cypris_engine.metrics import THROUGHPUT_SECONDS, Metrics
-from cypris_engine.request import Request
-from cypris_engine.scheduler import Scheduler
+from cypris_engine.node import Source, WorkerError
+from cypris_engine.serving import Serving
+from cypris_engine.start import start_model, started_workers
 from cypris_engine.stored import StoredResponses
-from cypris_engine.workers import Workers
 from cypris_proto import engine_messages as messages
-from cypris_proto.description import ModelDescription, Sizes, TextInterface
+from cypris_proto.errors import StartupError
 from cypris_proto.launch import EngineLaunch
-from cypris_proto.sampling import MAX_BEAM_SCORES
-from cypris_proto.worker_messages import Prepared, StepResult
+
+UNLOADED, LOADING, NO_MODEL = "the model was unloaded", "a model is being loaded", "no model is loaded"
+
+Switch = tuple[Asker, messages.LoadModel | messages.UnloadModel]
 
 log = logging.getLogger(__name__)
 
 
 class Core:
-    def __init__(
-        self,
-        launch: EngineLaunch,
-        model: ModelDescription,
-        text: TextInterface,
-        sizes: Sizes,
-        frontends: Frontends,
-        workers: Workers,
-    ) -> None:
-        self._launch, self._text, self._sizes = launch, text, sizes
-        self._frontends, self._workers = frontends, workers
-        self._names = list(launch.model.served_model_name or [launch.model.model])
-        self._max_logprobs = min(launch.engine.max_logprobs, text.vocab_size)
-        self._scheduler = Scheduler(sizes, KVCache(sizes, model.layer_groups))
-        self._lookahead = Lookahead(sizes.step_tokens)
-        self._grammars = Grammars(text, sizes.rows)
-        self._metrics = Metrics(launch.engine, self._names[0], sizes, self._scheduler, self._grammars.count_held)
-        self._seeds = random.Random(launch.model.seed)
+    def __init__(self, launch: EngineLaunch, frontends: Frontends) -> None:
+        self._launch, self._frontends = launch, frontends
+        self._metrics = Metrics(launch.engine)
         self._keyed = KeyedGenerations()
         self._stored = StoredResponses()
-        self._open: dict[tuple[bytes, int], Request] = {}  # By frontend and request id.
+        self._adapter_ids = itertools.count(1)
+        self._workers = contextlib.ExitStack()
+        self._serving: Serving | None = None
+        self._absence = LOADING  # Why there is none.
+        self._switch: Switch | None = None  # Until it is done.
+
+    def start(self) -> None:
+        """Load the first model. Frontends get no answer until then."""
+        self._open(self._load(self._launch))
 
     def run(self) -> None:
-        poller = zmq.Poller()
-        for source in (self._frontends.socket, *self._workers.sources()):
-            poller.register(source, zmq.POLLIN)
         while True:
-            ready = dict(poller.poll(math.ceil(1000 * min(THROUGHPUT_SECONDS, self._workers.seconds_to_look()))))
-            if self._frontends.socket in ready:
-                for frontend, message in self._frontends.receive():
-                    self._handle(frontend, message)
-            for result in self._workers.results(ready):
-                if isinstance(result, StepResult):
-                    self._deliver(result)
-                else:
-                    self._release(result)
-            if self._workers.has_room() and (order := self._grammars.next_order()):
-                self._workers.send(order)
-            while self._wants_step() and (step := self._scheduler.schedule()):
-                self._workers.send(step)
-            self._metrics.roll_throughput(time.monotonic())
+            asker, change = self._serve()
+            fault = None
+            if isinstance(change, messages.LoadModel):
+                fault = self._load_another(change)
+            else:
+                self._stop_workers()
+            self._switch = None
+            self._frontends.conclude(asker, fault)
 
     def say_goodbye(self, reason: str) -> None:
         """Tell those with open requests why the engine is going away."""
-        for frontend in {frontend for frontend, _ in self._open}:
+        for frontend in self._serving.busy_frontends() if self._serving else ():
             self._frontends.send(frontend, messages.Goodbye(reason))
 
-    def _wants_step(self) -> bool:
-        return self._workers.has_room() and self._lookahead.wants_step(*self._scheduler.under_way)
+    def close(self) -> None:
+        self._workers.close()
+
+    def _serve(self) -> Switch:
+        workers = self._serving.workers if self._serving else None
+        poller = self._poller(*(workers.sources() if workers else []))
+        while not self._switch:
+            self._turn(poller, workers.seconds_to_look() if workers else math.inf)
+        return self._switch
+
+    def _poller(self, *sources: Source) -> zmq.Poller:
+        poller = zmq.Poller()
+        for source in (self._frontends.socket, *sources):
+            poller.register(source, zmq.POLLIN)
+        return poller
+
+    def _turn(self, poller: zmq.Poller, longest: float = math.inf) -> dict[Source, int]:
+        ready = dict(poller.poll(math.ceil(1000 * min(THROUGHPUT_SECONDS, longest))))
+        if self._frontends.socket in ready:
+            for frontend, message in self._frontends.receive():
+                self._handle(frontend, message)
+        if self._serving:
+            self._serving.advance(ready)
+        if departed := self._frontends.departed:
+            if self._serving and (orphans := self._serving.drop(departed, "abort")):
+                log.warning("A frontend has left; its %d requests are dropped.", orphans)
+            departed.clear()
+        self._metrics.roll_throughput(time.monotonic())
+        return ready
 
     def _handle(self, frontend: bytes, message: messages.ToEngine) -> None:
+        serving, send = self._serving, self._frontends.send
         match message:
             case messages.Submit(request):
-                self._submit(frontend, request)
+                if serving:
+                    serving.submit(frontend, request)
+                else:
+                    self._frontends.fail(frontend, request.id, self._absence)
             case messages.Abort(ids, reason):
-                for request_id in ids:
-                    self._abort((frontend, request_id), reason)
+                if serving:
+                    for request_id in ids:
+                        serving.abort(frontend, request_id, reason)
             case messages.Ended():
                 self._metrics.record_end(message)
             case messages.KeyNote():
                 self._keyed.post(frontend, message, time.monotonic())
             case messages.KeyAbort(key):
                 if found := self._keyed.find(key, time.monotonic()):
-                    self._send(found.frontend, messages.Interrupt(found.note.id))
+                    send(found.frontend, messages.Interrupt(found.note.id))
+            case messages.Hello(messages.PROTOCOL_VERSION):
+                self._frontends.greet(frontend, serving.welcome() if serving else messages.NoModel(self._absence))
             case messages.Hello(version):
-                self._send(frontend, self._greeting(version))
+                theirs = f"the engine speaks protocol {messages.PROTOCOL_VERSION} and this frontend {version}"
+                send(frontend, messages.Goodbye(f"{theirs}: run the same release of Cypris on both"))
+            case messages.Admin(admin_id, change):
+                try:
+                    self._change(Asker(frontend, admin_id), change)
+                except ChangeError as error:
+                    self._frontends.conclude(Asker(frontend, admin_id), error)
             case _:
-                self._send(frontend, messages.Reply(self._answer(message)))
+                send(frontend, messages.Reply(self._answer(message)))
 
     def _answer(self, query: messages.Query) -> bytes:
         match query:
@@ -113,72 +138,72 @@ class Core:
             case messages.StoreDelete(key):
                 return key if self._stored.delete(key) else b""
 
-    def _greeting(self, version: int) -> messages.Welcome | messages.Goodbye:
-        if version != messages.PROTOCOL_VERSION:
-            return messages.Goodbye(
-                f"the engine speaks protocol {messages.PROTOCOL_VERSION} and this frontend {version}: "
-                "run the same release of Cypris on both"
-            )
-        return messages.Welcome(
-            model_names=self._names,
-            model_source=self._launch.model.model,
-            text=self._text,
-            max_model_len=self._sizes.max_model_len,
-            max_logprobs=self._max_logprobs,
-            seed=self._seeds.getrandbits(63),
-        )
+    def _change(self, asker: Asker, change: messages.Change) -> None:
+        if self._switch:
+            raise ChangeError("a model is being loaded or unloaded: wait until that is done", "busy")
+        if isinstance(change, messages.LoadModel):
+            if self._serving:
+                raise ChangeError("a model is loaded already: unload it first")
+            self._switch = asker, change
+            self._announce(LOADING)
+        elif not self._serving:
+            raise ChangeError(NO_MODEL)
+        elif isinstance(change, messages.UnloadModel):
+            self._serving.give_up(UNLOADED)
+            self._metrics.look_away()
+            self._serving, self._switch = None, (asker, change)
+            self._announce(UNLOADED)
+        else:
+            self._serving.change_adapter(asker, change)
 
-    def _submit(self, frontend: bytes, spec: messages.TokenRequest) -> None:
-        self._abort((frontend, spec.id), "abort")  # A repeated id replaces its request, rather than orphan it.
-        most_scores = min(max(self._max_logprobs, MAX_BEAM_SCORES if spec.part else 0), self._text.vocab_size)
-        if fault := find_fault(spec, self._sizes, self._text.vocab_size, most_scores):
-            self._send(frontend, messages.Outputs([messages.Output(spec.id, [], finish="error", error=fault)]))
-            return
-        request = self._open[frontend, spec.id] = Request(frontend, spec)
-        if not self._launch.engine.enable_prefix_caching:  # The parts of a series still share their pages.
-            request.cache_salt = f"{frontend.hex()} {spec.series}" if spec.part else os.urandom(16).hex()
-        if self._grammars.enter(request):
-            self._scheduler.add(request)
+    def _announce(self, absence: str) -> None:
+        self._absence = absence
+        self._frontends.broadcast(messages.NoModel(absence))
 
-    def _release(self, report: Prepared) -> None:
-        requests = self._grammars.take(report)
-        if not report.fault:
-            for request in requests:
-                self._scheduler.add(request)
-            return
-        for request in requests:  # All leave first: a send may abort what is open.
-            del self._open[request.frontend, request.id]
-            self._metrics.record_finish(request, "error")
-        for request in requests:
-            output = failed_by_grammar(messages.Output(request.id, []), report.fault)
-            self._send(request.frontend, messages.Outputs([output]))
+    def _load(self, launch: EngineLaunch) -> Serving:
+        workers = self._workers.enter_context(started_workers(launch))
+        return Serving(start_model(launch, workers, self._adapter_ids), self._frontends, self._metrics)
 
-    def _abort(self, key: tuple[bytes, int], reason: messages.EndReason) -> None:
-        if request := self._open.pop(key, None):
-            if self._grammars.leave(request):
-                self._scheduler.remove(request)
-            self._metrics.record_finish(request, reason)
+    def _open(self, serving: Serving) -> None:
+        self._serving = serving
+        self._metrics.watch(serving.gauges)
+        gc.freeze()
+        for frontend in list(self._frontends.greeted):
+            self._frontends.send(frontend, serving.welcome())
 
-    def _deliver(self, result: StepResult) -> None:
-        now = time.monotonic()
-        by_frontend: defaultdict[bytes, list[messages.Output]] = defaultdict(list)
-        for request, output in self._scheduler.update(result):
-            by_frontend[request.frontend].append(output)
-            if output.tokens or output.finish == "length":
-                self._metrics.record_tokens(request, len(output.tokens), now)
-            if output.finish:
-                del self._open[request.frontend, request.id]
-                self._grammars.leave(request)
-                self._metrics.record_finish(request, output.finish)
-        for frontend, outputs in by_frontend.items():
-            self._send(frontend, messages.Outputs(outputs))
-        self._lookahead.record_result(now, more_under_way=any(self._scheduler.under_way))
+    def _load_another(self, change: messages.LoadModel) -> ChangeError | None:
+        log.info("Loading %r.", change.model.model)
+        try:
+            with self._answering():
+                serving = self._load(self._launch.with_model(change.model, change.engine, change.parallel))
+        except Exception as error:
+            is_expected = isinstance(error, StartupError | WorkerError)
+            fault = str(error) if is_expected else f"{type(error).__name__}: {error}"
+            log.error("The model was not loaded: %s", fault, exc_info=not is_expected)
+            self._stop_workers()
+            self._announce(NO_MODEL)
+            return ChangeError(fault.encode(errors="replace").decode())
+        self._open(serving)
+        log.info("The engine is ready.")
+        return None
 
-    def _send(self, frontend: bytes, message: messages.ToFrontend) -> None:
-        if self._frontends.send(frontend, message):
-            return
-        orphans = [key for key in self._open if key[0] == frontend]
-        if orphans:
-            log.warning("A frontend has left; its %d requests are dropped.", len(orphans))
-        for key in orphans:
-            self._abort(key, "abort")
+    def _stop_workers(self) -> None:
+        with self._answering():
+            self._workers.close()
+        gc.unfreeze()
+        log.info("No model is loaded.")
+
+    @contextlib.contextmanager
+    def _answering(self) -> Iterator[None]:
+        """Another thread takes the turns meanwhile. This one must start the workers, which die with their thread."""
+        bell, rope = socket.socketpair()
+
+        def answer() -> None:
+            poller = self._poller(bell.fileno())
+            while bell.fileno() not in self._turn(poller):
+                pass
+
+        with bell, ThreadPoolExecutor(1) as pool, rope:
+            answering = pool.submit(answer)
+            yield
+        answering.result()

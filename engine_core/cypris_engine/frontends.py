@@ -3,20 +3,40 @@
 import logging
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 import zmq
 
-from cypris_proto.engine_messages import Goodbye, ToEngine, ToFrontend
+from cypris_proto.engine_messages import AdminDone, Cause, Goodbye, Output, Outputs, ToEngine, ToFrontend
+from cypris_proto.errors import StartupError
 
 SECONDS_PER_TURN = 0.004  # A flood of messages must not keep the next step from being planned.
+ROLL_CALL = 256  # Only a send shows that a frontend has left, so one goes to all whenever so many more are known.
 
 log = logging.getLogger(__name__)
+
+
+class Asker(NamedTuple):
+    """Who waits to hear how a change has ended."""
+
+    frontend: bytes
+    id: int
+
+
+class ChangeError(Exception):
+    """Why an operator's change was not made."""
+
+    def __init__(self, fault: str, cause: Cause = "request") -> None:
+        super().__init__(fault)
+        self.cause = cause
 
 
 class Frontends:
     def __init__(self, router: zmq.Socket[bytes]) -> None:
         self.socket = router
+        self.greeted: set[bytes] = set()
+        self.departed: set[bytes] = set()  # Until their requests are dropped.
         self._encode = msgspec.msgpack.Encoder().encode
         self._decoder: msgspec.msgpack.Decoder[ToEngine] = msgspec.msgpack.Decoder(ToEngine)
 
@@ -30,19 +50,35 @@ class Frontends:
                 return
             try:
                 message = self._decoder.decode(frames[-1])
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            except (msgspec.DecodeError, UnicodeError, RecursionError, StartupError) as error:
                 log.warning("A frontend sent a malformed message: %s", error)
                 self.send(frames[0], Goodbye(f"the engine could not read a message: {error}"))
                 continue
             yield frames[0], message
 
-    def send(self, frontend: bytes, message: ToFrontend) -> bool:
-        """False if that frontend has left."""
+    def greet(self, frontend: bytes, greeting: ToFrontend) -> None:
+        self.greeted.add(frontend)
+        self.send(frontend, greeting)
+        if not len(self.greeted) % ROLL_CALL:
+            self.broadcast(Outputs([]))
+
+    def broadcast(self, message: ToFrontend) -> None:
+        for frontend in list(self.greeted):
+            self.send(frontend, message)
+
+    def fail(self, frontend: bytes, request_id: int, error: str, *, refused: bool = False) -> None:
+        self.send(frontend, Outputs([Output(request_id, [], finish="error", error=error, refused=refused)]))
+
+    def conclude(self, asker: Asker, error: ChangeError | None = None) -> None:
+        self.send(asker.frontend, AdminDone(asker.id, str(error), error.cause) if error else AdminDone(asker.id))
+
+    def send(self, frontend: bytes, message: ToFrontend) -> None:
         try:
             self.socket.send(frontend, zmq.SNDMORE)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
-            return False
-        self.socket.send(self._encode(message))
-        return True
+            self.greeted.discard(frontend)
+            self.departed.add(frontend)
+        else:
+            self.socket.send(self._encode(message))

@@ -3,18 +3,23 @@
 from dataclasses import dataclass, field
 from itertools import islice
 
+from msgspec.structs import replace
+
 from cypris_engine.request import Request
+from cypris_proto.adapters import Adapter
 from cypris_proto.description import TextInterface
 from cypris_proto.engine_messages import Output
 from cypris_proto.sampling import Grammar
 from cypris_proto.worker_messages import MATCHERS_LOST, Prepare, Prepared
 
 SPARE_GRAMMARS = 64  # The rank keeps so many that no request has, and compiles so many more than it has rows.
+SPARE_TEXTS = 8  # Those spare ones hold on to so many adapters' vocabularies, which are far larger.
 
 
 @dataclass
 class _Entry:
     grammar: Grammar
+    text: TextInterface | None  # An adapter's own.
     requests: dict[Request, None] = field(default_factory=dict)
     compiled: bool = False
 
@@ -25,10 +30,8 @@ class Grammars:
         self._most_in_use = rows + SPARE_GRAMMARS
         self._unsent: dict[str, _Entry] = {}  # By name, oldest first.
         self._sent: dict[str, _Entry] = {}  # Least recently asked for first.
+        self._sent_texts: set[str] = set()
         self._compiling = 0
-
-    def count_held(self) -> int:
-        return sum(len(entry.requests) for entry in (self._unsent | self._sent).values() if not entry.compiled)
 
     def enter(self, request: Request) -> bool:
         """Whether it may be scheduled now."""
@@ -37,7 +40,8 @@ class Grammars:
         if entry := self._sent.pop(grammar.name, None):
             self._sent[grammar.name] = entry
         else:
-            entry = self._unsent.setdefault(grammar.name, _Entry(grammar))
+            text = request.adapter.description.text if request.adapter else None
+            entry = self._unsent.setdefault(grammar.name, _Entry(grammar, text))
         entry.requests[request] = None
         return entry.compiled
 
@@ -59,11 +63,14 @@ class Grammars:
         room = self._most_in_use - (len(self._sent) - len(idle))
         if not (names := list(islice(self._unsent, max(room, 0)))):
             return None
-        for name in (forgotten := idle[:-SPARE_GRAMMARS]):
+        for name in (forgotten := self._surplus(idle)):
             del self._sent[name]
         self._sent |= {name: self._unsent.pop(name) for name in names}
         text, self._unsent_text, self._compiling = self._unsent_text, None, len(names)
-        return Prepare([self._sent[name].grammar for name in names], forgotten, text)
+        texts = {entry.grammar.text_key: entry.text for entry in self._sent.values() if entry.text}
+        had, self._sent_texts = self._sent_texts, set(texts)
+        new_texts = {key: texts[key] for key in texts.keys() - had}
+        return Prepare([self._sent[name].grammar for name in names], forgotten, text, new_texts, [*had - texts.keys()])
 
     def take(self, report: Prepared) -> list[Request]:
         """The requests that waited for it. After a fault, they have left."""
@@ -71,6 +78,17 @@ class Grammars:
         entry = self._sent.pop(report.name) if report.fault else self._sent[report.name]
         entry.compiled = True
         return list(entry.requests)
+
+    def _surplus(self, idle: list[str]) -> list[str]:
+        keys = {name: self._sent[name].grammar.text_key for name in reversed(idle[-SPARE_GRAMMARS:])}
+        kept = {"", *islice(dict.fromkeys(filter(None, keys.values())), SPARE_TEXTS)}
+        return [name for name in idle if keys.get(name) not in kept]
+
+
+def for_adapter(grammar: Grammar, adapter: Adapter | None) -> Grammar:
+    """Under another tokenizer, the same definition is another grammar."""
+    key = adapter.text_key if adapter else ""
+    return replace(grammar, name=f"{grammar.name} {key}" if key else grammar.name, text_key=key)
 
 
 def failed_by_grammar(output: Output, fault: str) -> Output:

@@ -2,54 +2,36 @@
 
 import logging
 import time
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import accumulate
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from cypris_engine.gauges import Gauges
+from cypris_engine.histogram import SECONDS, TOKENS, Histogram
 from cypris_engine.request import Request
-from cypris_engine.scheduler import Scheduler
 from cypris_proto.config import EngineConfig
-from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import Ended, EndReason
 
 THROUGHPUT_SECONDS = 10.0
-SECONDS = [round(scale * 10.0**power, 4) for power in range(-3, 3) for scale in (1, 2.5, 5, 7.5)]
-TOKENS = [float(scale * 10**power) for power in range(6) for scale in (1, 2, 5)]
+
+Scalar = tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float]  # With a name and a meaning.
 
 log = logging.getLogger(__name__)
 
 
-class Histogram:
-    """Cheap enough to update for every token, which prometheus_client's locking one is not."""
-
-    def __init__(self, name: str, meaning: str, bounds: list[float]) -> None:
-        self.name, self.meaning, self._bounds = name, meaning, bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self.sum = 0.0
-
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self.sum += value
-
-    def buckets(self) -> list[tuple[str, int]]:
-        return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
-
-
 class Metrics(Collector):
-    def __init__(
-        self, config: EngineConfig, model_name: str, sizes: Sizes, scheduler: Scheduler, count_held: Callable[[], int]
-    ) -> None:
-        """`count_held` counts the requests that wait outside the scheduler."""
-        self._count_waiting: Callable[[], int] = lambda: len(scheduler.waiting) + count_held()
-        self._config, self._model_name, self._sizes, self._scheduler = config, model_name, sizes, scheduler
+    """Counts run on from one model to the next. All bear the name of the latest."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._gauges: Gauges | None = None
+        self._config, self._model_name = config, ""
+        self._earlier: Counter[str] = Counter()  # The counts of models that are gone.
         self._prompt_tokens = self._cached_tokens = self._restored_tokens = self._generated_tokens = 0
         self._finished: Counter[str] = Counter(stop=0, length=0, abort=0, error=0)
-        self._window = (time.monotonic(), 0, 0)  # When it began, and the two token counts then.
+        self._window = (time.monotonic(), self._counts())  # When it began, and the counts then.
         self._rates = (0.0, 0.0)
         self._first_token = Histogram("time_to_first_token_seconds", "From arrival to the first token.", SECONDS)
         self._between_tokens = Histogram("inter_token_latency_seconds", "From one token to the next.", SECONDS)
@@ -63,17 +45,25 @@ class Metrics(Collector):
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
 
+    def watch(self, gauges: Gauges) -> None:
+        self._gauges, self._model_name = gauges, gauges.model_name
+
+    def look_away(self) -> None:
+        assert self._gauges
+        self._earlier.update(self._gauges.counts())
+        self._gauges = None
+
     def record_tokens(self, request: Request, count: int, now: float) -> None:
         self._generated_tokens += count
         if request.first_token_at:
-            self._between_tokens.observe(now - request.last_token_at)
+            self._between_tokens.observe(now - request.last_token_at, count or 1)
         elif request.part == "later":
             request.first_token_at = now
         else:
             request.first_token_at = now
-            self._prompt_tokens += request.prompt_len
+            self._prompt_tokens += request.prompt_len - request.virtual_tokens
             self._cached_tokens += request.cached_tokens
-            self._restored_tokens += request.restored_tokens
+            self._restored_tokens += min(request.restored_tokens, request.cached_tokens)
             self._first_token.observe(now - request.arrived_at)
             self._queue_time.observe(request.admitted_at - request.arrived_at)
             self._prefill_time.observe(now - request.admitted_at)
@@ -83,7 +73,7 @@ class Metrics(Collector):
         if not request.part:
             generated, last = len(request.tokens) - request.prompt_len, request.last_token_at
             seconds, decoding = last - request.arrived_at, last - request.first_token_at
-            self.record_end(Ended(reason, request.prompt_len, generated, seconds, decoding))
+            self.record_end(Ended(reason, request.prompt_len - request.virtual_tokens, generated, seconds, decoding))
 
     def record_end(self, ended: Ended) -> None:
         self._finished[ended.reason] += 1
@@ -98,21 +88,23 @@ class Metrics(Collector):
 
     def roll_throughput(self, now: float) -> None:
         """Close the throughput window if it is due, and log it if anything happened."""
-        began, prompt_tokens, generated_tokens = self._window
+        began, before = self._window
         if (seconds := now - began) < THROUGHPUT_SECONDS:
             return
-        self._window = (now, self._prompt_tokens, self._generated_tokens)
-        self._rates = (
-            (self._prompt_tokens - prompt_tokens) / seconds,
-            (self._generated_tokens - generated_tokens) / seconds,
+        self._window = (now, self._counts())
+        new, levels = self._window[1] - before, self._levels()
+        self._rates = (new["prompt"] / seconds, new["generated"] / seconds)
+        drafts = (
+            f", {new['accepted'] / drafted:.0%} of {drafted} drafts accepted" if (drafted := new["drafted"]) else ""
         )
         if any(self._rates) and not self._config.disable_log_stats:
             log.info(
-                "%.0f prompt and %.0f output tokens/s, %d running, %d waiting, KV cache %.0f%% used",
+                "%.0f prompt and %.0f output tokens/s, %d running, %d waiting, KV cache %.0f%% used%s",
                 *self._rates,
-                len(self._scheduler.running),
-                self._count_waiting(),
-                100 * self._cache_usage(),
+                levels["running"],
+                levels["waiting"],
+                100 * levels["cache"],
+                drafts,
             )
 
     def exposition(self) -> bytes:
@@ -120,7 +112,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         prefix, labels, values = f"{self._config.metrics_prefix}:", ["model_name"], [self._model_name]
-        for kind, name, meaning, value in self._scalars():
+        for kind, name, meaning, value in self._scalars() + _of_speculation(self._counts()):
             scalar = kind(prefix + name, meaning, labels=labels)
             scalar.add_metric(values, value)
             yield scalar
@@ -132,11 +124,10 @@ class Metrics(Collector):
             finished.add_metric([*values, reason], count)
         yield finished
 
-        sizes = self._sizes
-        shape = {"block_size": sizes.page_size, "num_gpu_blocks": sizes.pages, "num_cpu_blocks": sizes.host_pages}
-        cache = GaugeMetricFamily(prefix + "cache_config_info", "The KV cache's shape.", labels=[*labels, *shape])
-        cache.add_metric([*values, *map(str, shape.values())], 1)
-        yield cache
+        for name, meaning, own, value in self._gauges.infos() if self._gauges else ():
+            info = GaugeMetricFamily(prefix + name, meaning, labels=[*labels, *own])
+            info.add_metric([*values, *map(str, own.values())], value)
+            yield info
 
         for histogram in vars(self).values():
             if isinstance(histogram, Histogram):
@@ -144,18 +135,27 @@ class Metrics(Collector):
                 family.add_metric(values, histogram.buckets(), histogram.sum)
                 yield family
 
-    def _scalars(self) -> list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float]]:
-        gauge, counter, scheduler = GaugeMetricFamily, CounterMetricFamily, self._scheduler
+    def _counts(self) -> Counter[str]:
+        counts = Counter(prompt=self._prompt_tokens, generated=self._generated_tokens)
+        counts.update(self._earlier)
+        counts.update(self._gauges.counts() if self._gauges else {})
+        return counts
+
+    def _levels(self) -> dict[str, float]:
+        return self._gauges.levels() if self._gauges else defaultdict(float)
+
+    def _scalars(self) -> list[Scalar]:
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        levels, preemptions = self._levels(), self._counts()["preemptions"]
         device_hits = (self._cached_tokens - self._restored_tokens) / max(1, self._prompt_tokens)
         host_hits = self._restored_tokens / max(1, self._prompt_tokens)
-        swap_usage = len(scheduler.cache.swap_space.slot_of) / max(1, self._sizes.host_pages)
         return [
-            (gauge, "num_requests_running", "Requests that hold a row.", len(scheduler.running)),
-            (gauge, "num_requests_waiting", "Requests in the queue.", self._count_waiting()),
-            (gauge, "kv_cache_usage_perc", "The share of KV pages in use, 0 to 1.", self._cache_usage()),
-            (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", self._cache_usage()),
+            (gauge, "num_requests_running", "Requests that hold a row.", levels["running"]),
+            (gauge, "num_requests_waiting", "Requests in the queue.", levels["waiting"]),
+            (gauge, "kv_cache_usage_perc", "The share of KV pages in use, 0 to 1.", levels["cache"]),
+            (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", levels["cache"]),
             (gauge, "gpu_prefix_cache_hit_rate", "The share of prompt tokens found on the device.", device_hits),
-            (gauge, "cpu_cache_usage_perc", "The share of the swap space that holds pages, 0 to 1.", swap_usage),
+            (gauge, "cpu_cache_usage_perc", "The share of the swap space that holds pages, 0 to 1.", levels["swap"]),
             (gauge, "cpu_prefix_cache_hit_rate", "The share of prompt tokens found in the swap space.", host_hits),
             (gauge, "avg_prompt_throughput_toks_per_s", "Recent prompt tokens per second.", self._rates[0]),
             (gauge, "avg_generation_throughput_toks_per_s", "Recent output tokens per second.", self._rates[1]),
@@ -163,9 +163,21 @@ class Metrics(Collector):
             (counter, "generation_tokens", "Output tokens.", self._generated_tokens),
             (counter, "prefix_cache_queries", "Prompt tokens looked up in the cache.", self._prompt_tokens),
             (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", self._cached_tokens),
-            (counter, "num_preemptions", "Requests sent back to the queue for want of pages.", scheduler.preemptions),
+            (counter, "num_preemptions", "Requests sent back to the queue for want of pages.", preemptions),
         ]
 
-    def _cache_usage(self) -> float:
-        pool = self._scheduler.cache.pool
-        return 1 - pool.available / pool.total
+
+def _of_speculation(counts: Counter[str]) -> list[Scalar]:
+    if "drafted" not in counts:
+        return []
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    checks, drafted, accepted, emitted = (counts[name] for name in ("verifications", "drafted", "accepted", "emitted"))
+    acceptance, efficiency = accepted / max(1, drafted), emitted / max(1, drafted + checks)
+    return [
+        (counter, "spec_decode_num_drafts", "Times that a step verified a request's drafts.", checks),
+        (counter, "spec_decode_num_draft_tokens", "Drafted tokens.", drafted),
+        (counter, "spec_decode_num_accepted_tokens", "Drafted tokens that the model accepted.", accepted),
+        (counter, "spec_decode_num_emitted_tokens", "Tokens that those verifications gave.", emitted),
+        (gauge, "spec_decode_draft_acceptance_rate", "Accepted tokens over drafted ones.", acceptance),
+        (gauge, "spec_decode_efficiency", "Emitted tokens over the most that there could have been.", efficiency),
+    ]

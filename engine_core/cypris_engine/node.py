@@ -66,6 +66,9 @@ class _Worker:
             return Failed(self.process.obituary())
         return None
 
+    def close(self) -> None:
+        (self._reader or self.results).close()
+
 
 class LocalNode:
     """Its workers die with the thread that made it. `output` takes their logs in place of our standard error."""
@@ -105,3 +108,6 @@ class LocalNode:
 
     def close(self) -> None:
         stop_children([worker.process for worker in self._workers], STOP_SECONDS)
+        self._orders.close()
+        for worker in self._workers:
+            worker.close()

@@ -5,10 +5,13 @@ import time
 from collections.abc import Container, Iterator, Sequence
 from typing import NoReturn, TypeVar
 
+from msgspec.structs import replace
+
 from cypris_engine.node import Node, Source, WorkerError, poll
 from cypris_engine.stalls import Patience, RankState, blame
 from cypris_proto.config import ParallelConfig
 from cypris_proto.worker_messages import (
+    AdapterRead,
     Answer,
     Failed,
     Inspect,
@@ -73,21 +76,24 @@ class Workers:
                 answers[rank] = answer
         return [answers[rank] for rank in sorted(answers)]
 
-    def results(self, ready: Container[Source]) -> Iterator[StepResult | Prepared]:
-        """The sampling rank's, given the sources that are readable."""
+    def results(self, ready: Container[Source]) -> Iterator[StepResult | Prepared | AdapterRead]:
+        """The sampling rank's, and every rank's word on an adapter, given the sources that are readable."""
         for rank, answer in self._answers(ready):
-            if rank == self._parallel.sampling_rank and not isinstance(answer, Noted):
+            if isinstance(answer, AdapterRead):
+                is_remote = answer.fault and any(node.name for node in self._nodes)  # It may see other files.
+                yield replace(answer, fault=f"{self._ranks[rank].name}: {answer.fault}") if is_remote else answer
+            elif rank == self._parallel.sampling_rank and not isinstance(answer, Noted):
                 assert isinstance(answer, StepResult | Prepared)
                 yield answer
 
-    def _answers(self, ready: Container[Source]) -> Iterator[tuple[int, Answer | Prepared]]:
+    def _answers(self, ready: Container[Source]) -> Iterator[tuple[int, Answer | Prepared | AdapterRead]]:
         for report in self._read(ready):
             if isinstance(message := report.message, Failed):
                 self._fail(report.rank, message)
             if isinstance(message, Vitals | Whereabouts):
                 self._note(report)
                 continue
-            if not isinstance(message, Prepared):
+            if not isinstance(message, Prepared | AdapterRead):
                 self._ranks[report.rank].unanswered -= 1
                 self._unanswered = max(rank.unanswered for rank in self._ranks)
                 self._patience.renew()

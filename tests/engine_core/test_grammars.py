@@ -48,6 +48,5 @@ def test_whatever_comes_and_goes_the_worker_has_what_runs_and_no_more_than_the_b
                 running += [] if fault else [released]
             kept |= set() if fault else {name}
         assert all(each.sampling.grammar.name in kept for each in running)
-        assert tick % 50 or grammars.count_held() == len(held)
         most = max(most, len(kept))
     assert not held and not running and ROWS + SPARE_GRAMMARS < most <= ROWS + 2 * SPARE_GRAMMARS

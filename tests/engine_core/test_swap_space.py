@@ -3,6 +3,7 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from cypris_engine.gauges import Gauges
 from cypris_engine.metrics import Metrics
 from cypris_proto.config import EngineConfig
 from cypris_proto.description import Sizes
@@ -144,7 +145,8 @@ def test_metrics_tell_the_tiers_apart():
     sizes = sizes_with(40)
     rig = Rig(sizes)
     serve(rig, CHAT, OTHER[:17], CHAT)  # The short one evicts the chat's last four pages.
-    metrics = Metrics(EngineConfig(), "model", sizes, rig.scheduler, lambda: 0)
+    metrics = Metrics(EngineConfig())
+    metrics.watch(Gauges("model", sizes, rig.scheduler, []))
     for request in rig.requests:
         metrics.record_tokens(request, 1, now=request.admitted_at)
     families = text_string_to_metric_families(metrics.exposition().decode())

@@ -15,10 +15,11 @@ from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cypris_engine.cluster.layout import lay_out
+from cypris_engine.cluster.paths import with_absolute_paths
 from cypris_engine.cluster.relay import Relay
 from cypris_engine.cluster.remote_node import RemoteNode
 from cypris_engine.cluster.session import ray_session
-from cypris_proto.config import ModelConfig, ParallelConfig
+from cypris_proto.config import ParallelConfig
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import Endpoint, NodeLaunch
 from cypris_proto.node_messages import StartRanks
@@ -56,7 +57,8 @@ def ray_nodes(everyone: NodeLaunch) -> Iterator[list[RemoteNode]]:
         relays = _start_relays(places, resource)  # Ray ends them once nothing refers to them.
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         stack.callback(context.destroy, 0)
-        model = replace(_with_absolute_paths(everyone.model), device="cuda" if resource == "GPU" else "cpu")
+        everyone = with_absolute_paths(everyone)
+        model = replace(everyone.model, device="cuda" if resource == "GPU" else "cpu")
         nodes, first_rank = [], 0
         for place, relay in zip(places, relays, strict=True):
             host = place.host if len(places) > 1 else None
@@ -122,19 +124,3 @@ def _connect(place: Place, relay: Any, launch: NodeLaunch, context: zmq.Context[
     relay.run.remote()
     environment = {name: value for name, value in os.environ.items() if name.startswith(FORWARDED)}
     return RemoteNode(place.name, context, Endpoint(address, key), StartRanks(launch, environment))
-
-
-def _with_absolute_paths(options: ModelConfig) -> ModelConfig:
-    """A node has another working directory, and would take a missing `models/mine` for an id on the hub."""
-
-    def absolute(text: str) -> str:
-        is_path = text.startswith(("./", "../")) or os.path.exists(text) or os.path.exists(text.rpartition(":")[0])
-        return os.path.abspath(text) if is_path else text
-
-    return replace(
-        options,
-        model=absolute(options.model),
-        tokenizer=options.tokenizer and absolute(options.tokenizer),
-        chat_template=options.chat_template and absolute(options.chat_template),
-        download_dir=options.download_dir and os.path.abspath(os.path.expanduser(options.download_dir)),
-    )

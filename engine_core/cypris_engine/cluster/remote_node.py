@@ -5,12 +5,14 @@ from collections.abc import Container, Iterator
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
+from cypris_engine.cluster.paths import absolute
 from cypris_engine.node import Source, WorkerError, poll
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import Endpoint
 from cypris_proto.node_messages import FromNode, Logged, StartRanks, ToNode
-from cypris_proto.worker_messages import Inspect, Report
+from cypris_proto.worker_messages import Inspect, ReadAdapter, Report
 from cypris_proto.zmq_link import connect_dealer
 
 CONNECT_SECONDS = 20
@@ -44,6 +46,8 @@ class RemoteNode:
             raise WorkerError(f"{self.name} was lost, and with it {ranks}: it has died or cannot be reached")
 
     def send(self, message: ToNode) -> None:
+        if isinstance(message, ReadAdapter):
+            message = replace(message, source=replace(message.source, path=absolute(message.source.path)))
         self._link.send(self._encode(message))
 
     def inspect(self, inspection: Inspect) -> list[Report]:

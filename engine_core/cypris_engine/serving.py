@@ -1,0 +1,166 @@
+"""All that lives as long as a model: it takes requests in, keeps the workers supplied, and sends tokens out."""
+
+import os
+import random
+import time
+from collections import defaultdict
+from collections.abc import Container
+
+from msgspec.structs import replace
+
+from cypris_engine.adapters import Load
+from cypris_engine.admission import find_fault
+from cypris_engine.drafting import drafting_for
+from cypris_engine.frontends import Asker, ChangeError, Frontends
+from cypris_engine.gauges import Gauges
+from cypris_engine.grammars import Grammars, failed_by_grammar, for_adapter
+from cypris_engine.kv_cache import KVCache
+from cypris_engine.lookahead import Lookahead
+from cypris_engine.metrics import Metrics
+from cypris_engine.node import Source
+from cypris_engine.request import Request
+from cypris_engine.scheduler import Scheduler
+from cypris_engine.slots import AdapterSlots
+from cypris_engine.start import Started
+from cypris_proto import engine_messages as messages
+from cypris_proto.sampling import MAX_BEAM_SCORES
+from cypris_proto.worker_messages import Prepared, StepResult
+
+ADAPTER_GONE = "the adapter was unloaded or replaced before this request reached the engine"
+
+
+class Serving:
+    def __init__(self, started: Started, frontends: Frontends, metrics: Metrics) -> None:
+        launch, self._names, model, self._text, sizes, self.workers, self._adapters = started
+        self._launch, self._sizes, self._frontends, self._metrics = launch, sizes, frontends, metrics
+        options = launch.engine.adapters
+        self._slots = AdapterSlots(options) if options.lora_slots or options.soft_prompt_slots else None
+        drafting = drafting_for(launch.engine.speculation, model, sizes)
+        self._scheduler = Scheduler(sizes, KVCache(sizes, model.layer_groups), self._slots, drafting)
+        self._lookahead = Lookahead(sizes.step_tokens)
+        self._grammars = Grammars(self._text, sizes.rows)
+        self._max_logprobs = min(launch.engine.max_logprobs, self._text.vocab_size)
+        self._seeds = random.Random(launch.model.seed)
+        self._open: dict[tuple[bytes, int], Request] = {}  # By frontend and request id.
+        self.gauges = Gauges(self._names[0], sizes, self._scheduler, self._open.values(), options.lora_slots, drafting)
+
+    def welcome(self) -> messages.Welcome:
+        return messages.Welcome(
+            model_names=self._names,
+            model_source=self._launch.model.model,
+            text=self._text,
+            max_model_len=self._sizes.max_model_len,
+            max_logprobs=self._max_logprobs,
+            seed=self._seeds.getrandbits(63),
+            adapters=list(self._adapters.served.values()),
+            takes_adapters=self._slots is not None,
+        )
+
+    def advance(self, ready: Container[Source]) -> None:
+        """Take in what the workers have sent, and give them all that they have room for."""
+        workers = self.workers
+        for result in workers.results(ready):
+            if isinstance(result, StepResult):
+                self._deliver(result)
+            elif isinstance(result, Prepared):
+                self._release(result)
+            elif load := self._adapters.take(result, time.monotonic()):
+                self._conclude(load)
+        if workers.has_room() and (order := self._grammars.next_order() or self._adapters.next_order(time.monotonic())):
+            workers.send(order)
+        while self._wants_step() and (step := self._scheduler.schedule()):
+            workers.send(step)
+
+    def submit(self, frontend: bytes, spec: messages.TokenRequest) -> None:
+        self.abort(frontend, spec.id, "abort")  # A repeated id replaces its request, rather than orphan it.
+        adapter = self._adapters.usable.get(spec.adapter)
+        if spec.adapter and not adapter:
+            self._frontends.fail(frontend, spec.id, ADAPTER_GONE, refused=True)
+            return
+        vocab_size = ((adapter and adapter.description.text) or self._text).vocab_size
+        most_scores = min(max(self._max_logprobs, MAX_BEAM_SCORES if spec.part else 0), vocab_size)
+        virtual_tokens = adapter.description.virtual_tokens if adapter else 0
+        if fault := find_fault(spec, self._sizes, vocab_size, most_scores, virtual_tokens):
+            self._frontends.fail(frontend, spec.id, fault)
+            return
+        if not self._launch.engine.enable_prefix_caching:  # The parts of a series still share their pages.
+            spec.cache_salt = f"{frontend.hex()} {spec.series}" if spec.part else os.urandom(16).hex()
+        if grammar := spec.sampling.grammar:
+            spec.sampling = replace(spec.sampling, grammar=for_adapter(grammar, adapter))
+        request = self._open[frontend, spec.id] = Request(frontend, spec, adapter)
+        if adapter:
+            self._adapters.enter(adapter)
+        if self._grammars.enter(request):
+            self._scheduler.add(request)
+
+    def abort(self, frontend: bytes, request_id: int, reason: messages.EndReason) -> None:
+        if request := self._open.get((frontend, request_id)):
+            if self._grammars.leave(request):
+                self._scheduler.remove(request)
+            self._close(request, reason)
+
+    def drop(self, frontends: Container[bytes], reason: messages.EndReason) -> int:
+        """End all requests of those, without a word to them. Returns how many there were."""
+        keys = [key for key in self._open if key[0] in frontends]
+        for key in keys:
+            self.abort(*key, reason)
+        return len(keys)
+
+    def busy_frontends(self) -> set[bytes]:
+        return {frontend for frontend, _ in self._open}
+
+    def change_adapter(self, asker: Asker, change: messages.LoadAdapter | messages.UnloadAdapter) -> None:
+        if isinstance(change, messages.LoadAdapter):
+            self._adapters.load(change, asker)
+            return
+        adapter, load = self._adapters.unload(change, time.monotonic())
+        if adapter:
+            self._frontends.broadcast(messages.AdapterRemoved(adapter.id))
+        if load:
+            self._conclude(load)
+        self._frontends.conclude(asker)
+
+    def give_up(self, reason: str) -> None:
+        """End all requests and loads. Nothing may be asked of it afterwards."""
+        self.drop(self.busy_frontends(), "error")
+        for load in self._adapters.loads.values():
+            load.fault = reason
+            self._conclude(load)
+
+    def _wants_step(self) -> bool:
+        return self.workers.has_room() and self._lookahead.wants_step(*self._scheduler.under_way)
+
+    def _conclude(self, load: Load) -> None:
+        if load.adapter:
+            self._frontends.broadcast(messages.AdapterAdded(load.adapter))
+        if load.asker:
+            self._frontends.conclude(load.asker, ChangeError(load.fault) if load.fault else None)
+
+    def _release(self, report: Prepared) -> None:
+        for request in self._grammars.take(report):
+            if report.fault:
+                self._close(request, "error")
+                output = failed_by_grammar(messages.Output(request.id, []), report.fault)
+                self._frontends.send(request.frontend, messages.Outputs([output]))
+            else:
+                self._scheduler.add(request)
+
+    def _deliver(self, result: StepResult) -> None:
+        now = time.monotonic()
+        by_frontend: defaultdict[bytes, list[messages.Output]] = defaultdict(list)
+        for request, output in self._scheduler.update(result):
+            by_frontend[request.frontend].append(output)
+            if output.tokens or output.finish == "length":
+                self._metrics.record_tokens(request, len(output.tokens), now)
+            if output.finish:
+                self._grammars.leave(request)
+                self._close(request, output.finish)
+        for frontend, outputs in by_frontend.items():
+            self._frontends.send(frontend, messages.Outputs(outputs))
+        self._lookahead.record_result(now, more_under_way=any(self._scheduler.under_way))
+
+    def _close(self, request: Request, reason: messages.EndReason) -> None:
+        del self._open[request.frontend, request.id]
+        self._metrics.record_finish(request, reason)
+        if request.adapter:
+            self._adapters.leave(request.adapter, time.monotonic())
