@@ -105,6 +105,8 @@ class Services:
         http = read_group(arguments, HttpConfig) if self.frontends else None
         if http and not http.api_keys and os.environ.get("VLLM_API_KEY"):
             log.warning("VLLM_API_KEY is not read, so the server needs no key. Set CYPRIS_API_KEY to require one.")
+        if http and http.admin_key in http.api_keys:
+            log.warning("--admin-key is also one of --api-keys, so all who have that key may load and unload models.")
         listener = bind_listener(http).detach() if http else -1
 
         private = self.engine and self.frontends and link.engine is None

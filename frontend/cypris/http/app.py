@@ -6,6 +6,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from cypris import __version__
+from cypris.admin.routes import admin_routes
 from cypris.anthropic.routes import anthropic_routes
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError
@@ -28,6 +29,7 @@ def build_app(engine: EngineClient, config: HttpConfig) -> FastAPI:
     app.include_router(responses_routes(engine))
     app.include_router(kobold_routes(engine))
     app.include_router(playground_routes(engine))
+    app.include_router(admin_routes(engine, config.admin_key))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

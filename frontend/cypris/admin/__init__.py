@@ -1,0 +1,1 @@
+"""The routes that change what an engine serves: its adapters and its model."""
