@@ -51,19 +51,21 @@ class Choice:
         self._stops = StopMatcher(request.stop, include=request.include_stop)
 
     def take(self, output: Output, deltas: list[Delta]) -> None:
-        if output.error:
-            require_a_token(self.spec.sampling, self.tokens + output.tokens, self._vocab_size)
-            raise BadRequestError(None, output.error) if output.refused else ApiError(500, output.error)
+        """Token by token, so that it ends in the same place however they are grouped. An error comes after them."""
         self.cached_tokens = output.cached_tokens
+        last = -1 if output.error else len(output.tokens) - 1
         if output.prompt_scores:
             self.prompt_scores += output.prompt_scores
         for index, token in enumerate(output.tokens):
-            deltas.append(delta := self._take_token(token, output.finish if index == len(output.tokens) - 1 else None))
+            deltas.append(delta := self._take_token(token, output.finish if index == last else None))
             if output.scores:
                 delta.score = output.scores[index]
             if delta.finish:
                 self.finish = delta.finish
                 return
+        if output.error:
+            require_a_token(self.spec.sampling, self.tokens, self._vocab_size)
+            raise BadRequestError(None, output.error) if output.refused else ApiError(500, output.error)
         if output.finish:
             deltas.append(self.end("length"))
 

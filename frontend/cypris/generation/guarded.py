@@ -46,7 +46,9 @@ class Guarded:
         if self._retries:
             output.cached_tokens = choice.cached_tokens
         paused = hit or (self._stops_short and output.finish == "length")
-        choice.take(replace(output, tokens=output.tokens[:count], finish=None) if paused else output, deltas)
+        choice.take(
+            replace(output, tokens=output.tokens[:count], finish=None, error=None) if paused else output, deltas
+        )
         if not (paused or choice.finish):
             return
         self._link.release(output.id)
