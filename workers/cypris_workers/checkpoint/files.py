@@ -110,11 +110,11 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+def read_json(path: Path, *, required: bool = True, most_bytes: int | None = None) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
     try:
-        contents = json.loads(read_text(path))
+        contents = json.loads(read_text(path, most_bytes))
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(contents, dict):

@@ -51,9 +51,7 @@ def map_tensor(
     file_size: int = 0,
 ) -> Stored:
     """The tensor that begins at byte `start`. Each read has a mapping of its own, which ends with its last view."""
-    count = math.prod(shape)
-    if count and strides:
-        count = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    count = span_of(shape, strides)
     if start + (size := count * dtype.itemsize) > (file_size or path.stat().st_size):
         raise StartupError(f"{path} is cut short: it ends before {key} does")
 
@@ -64,6 +62,13 @@ def map_tensor(
         return flat.as_strided(shape, strides) if strides else flat.view(shape)
 
     return Stored(path, key, shape, dtype, read)
+
+
+def span_of(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> int:
+    """The elements from a tensor's first to its last."""
+    if (count := math.prod(shape)) and strides:
+        return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return count
 
 
 def _bytes_of(path: Path, start: int, size: int) -> bytearray | memoryview:

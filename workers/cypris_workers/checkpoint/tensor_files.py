@@ -5,8 +5,9 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 import torch
@@ -16,6 +17,7 @@ from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.stored import Stored, map_tensor
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
+Handle = TypeVar("Handle")
 
 LONGEST_HEADER = 10**8
 DTYPES = {
@@ -38,17 +40,24 @@ class Entry(msgspec.Struct):
 
 
 def list_tensors(path: Path) -> dict[str, Stored]:
+    return list_tensors_as(map_tensor, path, LONGEST_HEADER)
+
+
+def list_tensors_as(handle: Callable[..., Handle], path: Path, longest_header: int) -> dict[str, Handle]:
+    """`handle` takes the arguments of `map_tensor`."""
     try:
-        return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickled(path)
+        return (_list_safetensors if path.suffix == ".safetensors" else _list_pickled)(handle, path, longest_header)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _list_safetensors(path: Path) -> dict[str, Stored]:
+def _list_safetensors(handle: Callable[..., Handle], path: Path, longest_header: int) -> dict[str, Handle]:
     """The library would refuse a file that is cut short without saying which tensor is lost."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        header = file.read(length) if length <= LONGEST_HEADER else b""
+        if longest_header < length < path.stat().st_size:
+            raise _too_long(path, longest_header)
+        header = file.read(length) if length <= longest_header else b""
     try:
         fields = msgspec.json.decode(header, type=dict[str, object])
         fields.pop("__metadata__", None)
@@ -62,26 +71,31 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
         dtype, (start, end) = DTYPES[entry.dtype], entry.data_offsets
         if end - start != math.prod(entry.shape) * dtype.itemsize:
             raise StartupError(f"{key} in {path.name} has {end - start} bytes, which do not fit its shape and type")
-        stored[key] = map_tensor(path, key, entry.shape, dtype, 8 + length + start, file_size=size)
+        stored[key] = handle(path, key, entry.shape, dtype, 8 + length + start, file_size=size)
     return stored
 
 
-def _list_pickled(path: Path) -> dict[str, Stored]:
+def _list_pickled(handle: Callable[..., Handle], path: Path, longest_header: int) -> dict[str, Handle]:
     """torch maps the whole file for as long as any tensor lives, so only the tensors' places are kept."""
-    tensors = _unpickle(path)
+    tensors = _unpickle(path, longest_header)
     origin = _origin_of_mapping(next((tensor.data_ptr() for tensor in tensors.values() if tensor.numel()), 0))
     return {
-        key: map_tensor(path, key, tuple(tensor.shape), tensor.dtype, tensor.data_ptr() - origin, tensor.stride())
+        key: handle(path, key, tuple(tensor.shape), tensor.dtype, tensor.data_ptr() - origin, tensor.stride())
         for key, tensor in tensors.items()
     }
 
 
-def _unpickle(path: Path) -> dict[str, Tensor]:
+def _unpickle(path: Path, longest_header: int) -> dict[str, Tensor]:
     if not zipfile.is_zipfile(path):
         raise StartupError(f"{path} is cut short, or is not a file that torch.save has written since torch 1.6")
     try:
+        with zipfile.ZipFile(path) as archive:
+            if any(each.file_size > longest_header for each in archive.infolist() if each.filename.endswith(".pkl")):
+                raise _too_long(path, longest_header)
         with warnings.catch_warnings(action="ignore"):
             contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except StartupError:
+        raise
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         what = f"code ({named[1]})" if named else "more than tensors"
@@ -97,6 +111,10 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
         if not (isinstance(key, str) and isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided):
             raise StartupError(f"{key} in {path.name} is not a dense tensor")
     return contents
+
+
+def _too_long(path: Path, longest_header: int) -> StartupError:
+    return StartupError(f"the header of {path} is larger than the limit of {longest_header} bytes")
 
 
 def _origin_of_mapping(address: int) -> int:

@@ -30,7 +30,7 @@ def read_text_interface(options: ModelConfig, repository: Repository, folder: Pa
     """`folder` holds the repository's small files."""
     generation = read_json(folder / "generation_config.json", required=False)
     # The files often disagree on the end tokens, and stopping too late is the worse mistake.
-    end_tokens = _ids(read_json(folder / "config.json").get("eos_token_id")) | _ids(generation.get("eos_token_id"))
+    end_tokens = end_tokens_in(read_json(folder / "config.json")) | end_tokens_in(generation)
     return build_text_interface(
         options, vocab_size, lambda: _read_tokenizer(options, repository, folder), end_tokens, generation
     )
@@ -56,31 +56,33 @@ def build_text_interface(
     else:
         tokenizer, settings = own_tokenizer()
     special = named_tokens(settings)
-    end_tokens = end_tokens | _ids(tokenizer.token_to_id(special.get("eos_token", "")))
+    end_tokens = end_tokens | named_end_token(tokenizer, special)
     given = options.chat_template
     files = TokenizerFiles(
         definition=tokenizer.to_str().encode(),
         special_tokens=special,
-        bos_id=_bos_id(tokenizer, settings, special),
+        bos_id=find_bos(tokenizer, settings, special),
         chat_template=given_template(given) if given else settings.get("chat_template"),
         tool_template=None if given else settings.get("tool_template"),
         tool_call_parser=options.tool_call_parser,
         reasoning_parser=options.reasoning_parser,
     )
-    return TextInterface(vocab_size, files, sorted(end_tokens), _sampling_defaults(generation))
+    return TextInterface(vocab_size, files, sorted(end_tokens), sampling_defaults(generation))
 
 
 def _read_tokenizer(options: ModelConfig, repository: Repository, folder: Path) -> tuple[Tokenizer, Settings]:
     tokenizer, settings = load_tokenizer(repository, folder, options.trust_remote_code)
-    if options.chat_template:
-        return tokenizer, settings
-    return tokenizer, settings | {
+    return tokenizer, settings if options.chat_template else settings | read_templates(folder, settings)
+
+
+def read_templates(folder: Path, settings: Settings) -> dict[str, str | None]:
+    return {
         "chat_template": _template(folder, settings, "default", "chat_template.jinja"),
         "tool_template": _template(folder, settings, "tool_use", TOOL_TEMPLATE),
     }
 
 
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+def sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
     defaults = {}
     for name, (lowest, highest) in INHERITED_SAMPLING.items():
         if type(value := generation.get(name)) in (int, float) and lowest <= generation[name] <= highest:
@@ -92,7 +94,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
     return defaults
 
 
-def _bos_id(tokenizer: Tokenizer, settings: dict[str, Any], special: dict[str, str]) -> int | None:
+def find_bos(tokenizer: Tokenizer, settings: dict[str, Any], special: dict[str, str]) -> int | None:
     sample = tokenizer.encode("a")
     added: int | None = sample.ids[0] if sample.special_tokens_mask[:1] == [1] else None
     if not settings.get("add_bos_token", added is not None):
@@ -106,6 +108,14 @@ def _template(folder: Path, settings: dict[str, Any], name: str, file: str) -> s
         return read_text(path)
     holder = settings if settings.get("chat_template") else read_json(folder / "chat_template.json", required=False)
     return named_template(holder.get("chat_template"), name)
+
+
+def named_end_token(tokenizer: Tokenizer, special: dict[str, str]) -> set[int]:
+    return _ids(tokenizer.token_to_id(special.get("eos_token", "")))
+
+
+def end_tokens_in(config: dict[str, Any]) -> set[int]:
+    return _ids(config.get("eos_token_id"))
 
 
 def _ids(value: object) -> set[int]:

@@ -24,8 +24,7 @@ log = logging.getLogger(__name__)
 
 def load_tokenizer(repository: Repository, folder: Path, trust_code: bool) -> tuple[Tokenizer, Settings]:
     """The tokenizer, and tokenizer_config.json with what other files and the tokenizer's class add to it."""
-    settings = read_json(folder / "special_tokens_map.json", required=False)
-    settings |= {k: v for k, v in read_json(folder / "tokenizer_config.json", required=False).items() if v is not None}
+    settings = read_settings(folder)
     tokenizer = _read_definition(path) if (path := folder / "tokenizer.json").exists() else None
     has_code = "auto_map" in settings
     if tokenizer is None or (has_code and trust_code) or not _is_complete(tokenizer, folder, settings):
@@ -43,6 +42,12 @@ def load_tokenizer(repository: Repository, folder: Path, trust_code: bool) -> tu
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer, settings
+
+
+def read_settings(folder: Path) -> Settings:
+    stated = read_json(folder / "tokenizer_config.json", required=False)
+    settings = read_json(folder / "special_tokens_map.json", required=False)
+    return settings | {name: value for name, value in stated.items() if value is not None}
 
 
 def named_tokens(settings: Settings) -> dict[str, str]:

@@ -1,0 +1,156 @@
+"""An adapter's own tokenizer, templates and end tokens. What it lacks is the base model's.
+
+They are read in a process of their own: the tokenizers library holds the GIL for most of a second over a large
+vocabulary, and some files need transformers, whose import takes longer still.
+"""
+
+import json
+import os
+import select
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from tokenizers import AddedToken, Tokenizer
+
+from cypris_proto.description import TextInterface, TokenizerFiles
+from cypris_proto.errors import StartupError
+from cypris_proto.launch import Launch
+from cypris_proto.process import Child, Parent, run_child
+from cypris_workers.checkpoint.files import TOKENIZER_FILES, Repository, read_json
+from cypris_workers.checkpoint.text import end_tokens_in, find_bos, named_end_token, read_templates, sampling_defaults
+from cypris_workers.checkpoint.tokenizer import (
+    SLOW_TOKENIZER_FILES,
+    Settings,
+    load_tokenizer,
+    named_tokens,
+    read_settings,
+)
+
+GENERATION = "generation_config.json"
+VOCABULARY_FILES = ["tokenizer.json", *SLOW_TOKENIZER_FILES]
+TEXT_FILES = [*TOKENIZER_FILES, *SLOW_TOKENIZER_FILES, GENERATION]
+LARGEST_FILE = 2**26
+LARGEST_TEMPLATE = 2**20
+MOST_SECONDS = 300
+# Not used in serving: prompts get their first token from `bos_id`, and are never cut or padded.
+IDLE_PARTS = ("post_processor", "truncation", "padding")
+
+
+class BaseText(msgspec.Struct, frozen=True):
+    served: TextInterface
+    shipped_template: str | None  # The checkpoint's. --chat-template replaces it, and so a trainer's copy of it too.
+    trust_code: bool
+
+
+class TextLaunch(Launch, frozen=True):
+    base: BaseText
+    repository: Repository
+    folder: str
+    vocab_size: int
+    result_fd: int
+
+
+def read_own_text(base: BaseText, repository: Repository, vocab_size: int) -> TextInterface | None:
+    """None if all of it is the base's."""
+    folder = repository.fetch(["adapter_config.json", *TEXT_FILES])
+    if paths := _find(folder, TEXT_FILES):
+        if large := [path for path in paths if path.stat().st_size > LARGEST_FILE]:
+            raise StartupError(f"{large[0]} is larger than the limit of {LARGEST_FILE} bytes")
+        text = _ask_child(base, repository, folder, vocab_size)
+    else:
+        text = replace(base.served, vocab_size=vocab_size, end_tokens=_below(vocab_size, base.served.end_tokens))
+    return None if text == base.served else text
+
+
+def _ask_child(base: BaseText, repository: Repository, folder: Path, vocab_size: int) -> TextInterface:
+    with open(os.memfd_create("cypris-adapter-text"), "rb") as result:
+        launch = TextLaunch("error", base, repository, str(folder), vocab_size, result.fileno())
+        child = Child("reader of its tokenizer", __name__, launch, [result.fileno()])
+        try:
+            (waiter := select.poll()).register(child, select.POLLIN)
+            if not waiter.poll(1000 * MOST_SECONDS):
+                raise StartupError(f"reading its tokenizer took more than {MOST_SECONDS} s")
+            if (fault := child.read_report()) != "":
+                raise StartupError(fault or child.last_words or child.obituary())
+        finally:
+            child.wait(0)
+        result.seek(0)
+        return msgspec.msgpack.decode(result.read(), type=TextInterface)
+
+
+def _main(launch: TextLaunch, parent: Parent) -> None:
+    """It reports the fault, which is empty if there is a result."""
+    parent.die_together()
+    try:
+        text = gather_text(launch.base, launch.repository, Path(launch.folder), launch.vocab_size)
+    except StartupError as error:
+        parent.report_ready(str(error))
+        return
+    with open(launch.result_fd, "wb") as result:
+        result.write(msgspec.msgpack.encode(text))
+    parent.report_ready("")
+
+
+def gather_text(base: BaseText, repository: Repository, folder: Path, vocab_size: int) -> TextInterface:
+    theirs = Tokenizer.from_str(base.served.tokenizer.definition.decode())
+    tokenizer, files = _read_tokenizer(base, repository, folder)
+    generation = read_json(folder / GENERATION, required=False)
+    ends = {token for token in base.served.end_tokens if tokenizer.id_to_token(token) == theirs.id_to_token(token)}
+    ends |= named_end_token(tokenizer, files.special_tokens) | end_tokens_in(generation)
+    defaults = base.served.sampling_defaults | sampling_defaults(generation)
+    return TextInterface(vocab_size, files, _below(vocab_size, sorted(ends)), defaults)
+
+
+def _read_tokenizer(base: BaseText, repository: Repository, folder: Path) -> tuple[Tokenizer, TokenizerFiles]:
+    files, settings = base.served.tokenizer, read_settings(folder)
+    if _find(folder, VOCABULARY_FILES) or (base.trust_code and "auto_map" in settings):
+        tokenizer, settings = load_tokenizer(repository, folder, base.trust_code)
+    else:
+        _add_tokens(tokenizer := Tokenizer.from_str(files.definition.decode()), folder, settings)
+        settings = {"add_bos_token": files.bos_id is not None} | settings
+    if _essence(definition := tokenizer.to_str().encode()) != _essence(files.definition):
+        files = replace(files, definition=definition)
+
+    templates = read_templates(folder, settings)
+    if any(len(template or "") > LARGEST_TEMPLATE for template in templates.values()):
+        raise StartupError(f"its chat template is longer than the limit of {LARGEST_TEMPLATE} characters")
+    if templates["chat_template"] not in (None, base.shipped_template):
+        files = replace(files, **templates)
+    elif base.shipped_template == files.chat_template and templates["tool_template"]:
+        files = replace(files, tool_template=templates["tool_template"])
+
+    # Trainers name a token for padding, which matters only to a template that writes it.
+    used = f"bos_token eos_token {files.chat_template} {files.tool_template}"
+    special = {name: text for name, text in files.special_tokens.items() if tokenizer.token_to_id(text) is not None}
+    special |= {name: text for name, text in named_tokens(settings).items() if name in used}
+    return tokenizer, replace(files, special_tokens=special, bos_id=find_bos(tokenizer, settings, special))
+
+
+def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: Settings) -> None:
+    """For an adapter that lists its new tokens, and leaves the vocabulary to the base."""
+    plain = read_json(folder / "added_tokens.json", required=False)
+    listed = {token: {"content": text} for text, token in plain.items()}
+    listed |= {int(token): entry for token, entry in settings.get("added_tokens_decoder", {}).items()}
+    for token, entry in sorted(listed.items()):
+        if tokenizer.token_to_id(text := entry["content"]) is None:
+            tokenizer.add_tokens([AddedToken(text, **{key: entry[key] for key in entry.keys() - {"content"}})])
+        if tokenizer.token_to_id(text) != token:
+            raise StartupError(f"it gives {text!r} the id {token}, which does not fit the base: add its tokenizer.json")
+
+
+def _essence(definition: bytes) -> dict[str, Any]:
+    return {part: value for part, value in json.loads(definition).items() if part not in IDLE_PARTS}
+
+
+def _find(folder: Path, patterns: list[str]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+
+
+def _below(vocab_size: int, tokens: list[int]) -> list[int]:
+    return [token for token in tokens if token < vocab_size]
+
+
+if __name__ == "__main__":
+    run_child("adapter", TextLaunch, _main)
