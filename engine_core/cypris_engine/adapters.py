@@ -63,16 +63,15 @@ class AdapterRegistry:
 
     def unload(self, change: UnloadAdapter, now: float) -> tuple[Adapter | None, Load | None]:
         """What was served under the name, and what was being loaded under it."""
-        adapter, load = (
-            found if found and found.source.kind == change.kind else None
-            for found in (self.served.get(change.name), self.loads.get(change.name))
-        )
+        adapter, load = self.served.get(change.name), self.loads.get(change.name)
+        adapter = adapter if adapter and adapter.source.kind == change.kind else None
+        load = load if load and load.source.kind == change.kind else None
         if not (adapter or load):
             raise ChangeError(f"no {NOUNS[change.kind]} is named {change.name[:LONGEST_NAME]!r}", "not found")
         if adapter:
             self._retired[self.served.pop(change.name).id] = now
             log.info("Unloaded the %s %r.", NOUNS[change.kind], change.name)
-        return adapter, load and self._fail(load, "it was unloaded meanwhile")
+        return adapter, self._fail(load, "it was unloaded meanwhile") if load else None
 
     def next_order(self, now: float) -> ReadAdapter | DropAdapter | None:
         if self._to_drop or (self._retired and self._expire(now)):

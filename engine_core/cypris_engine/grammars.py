@@ -13,7 +13,7 @@ from cypris_proto.sampling import Grammar
 from cypris_proto.worker_messages import MATCHERS_LOST, Prepare, Prepared
 
 SPARE_GRAMMARS = 64  # The rank keeps so many that no request has, and compiles so many more than it has rows.
-SPARE_TEXTS = 8  # Those spare ones hold on to so many adapters' vocabularies, which are far larger.
+SPARE_TEXTS = 4  # Those spare ones hold on to so many adapters' vocabularies, each of which takes a process.
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Grammars:
         self._unsent: dict[str, _Entry] = {}  # By name, oldest first.
         self._sent: dict[str, _Entry] = {}  # Least recently asked for first.
         self._sent_texts: set[str] = set()
+        self._obsolete_texts: set[str] = set()
         self._compiling = 0
 
     def enter(self, request: Request) -> bool:
@@ -55,20 +56,24 @@ class Grammars:
             self._unsent.pop(grammar.name, None)
         return entry.compiled
 
+    def keep_only(self, text_keys: set[str]) -> None:
+        """Those of the adapters that are left."""
+        self._obsolete_texts = self._sent_texts - text_keys
+
     def next_order(self) -> Prepare | None:
         """One at a time, so that orders leave the workers' queue to the steps."""
-        if not self._unsent or self._compiling:
+        if not (self._unsent or self._obsolete_texts) or self._compiling:
             return None
         idle = [name for name, entry in self._sent.items() if not entry.requests]
         room = self._most_in_use - (len(self._sent) - len(idle))
-        if not (names := list(islice(self._unsent, max(room, 0)))):
+        if not (names := list(islice(self._unsent, max(room, 0)))) and not self._obsolete_texts:
             return None
         for name in (forgotten := self._surplus(idle)):
             del self._sent[name]
         self._sent |= {name: self._unsent.pop(name) for name in names}
         text, self._unsent_text, self._compiling = self._unsent_text, None, len(names)
         texts = {entry.grammar.text_key: entry.text for entry in self._sent.values() if entry.text}
-        had, self._sent_texts = self._sent_texts, set(texts)
+        had, self._sent_texts, self._obsolete_texts = self._sent_texts, set(texts), set()
         new_texts = {key: texts[key] for key in texts.keys() - had}
         return Prepare([self._sent[name].grammar for name in names], forgotten, text, new_texts, [*had - texts.keys()])
 
@@ -81,7 +86,7 @@ class Grammars:
 
     def _surplus(self, idle: list[str]) -> list[str]:
         keys = {name: self._sent[name].grammar.text_key for name in reversed(idle[-SPARE_GRAMMARS:])}
-        kept = {"", *islice(dict.fromkeys(filter(None, keys.values())), SPARE_TEXTS)}
+        kept = {"", *islice(dict.fromkeys(filter(None, keys.values())), SPARE_TEXTS)} - self._obsolete_texts
         return [name for name in idle if keys.get(name) not in kept]
 
 

@@ -24,7 +24,7 @@ from cypris_engine.slots import AdapterSlots
 from cypris_engine.start import Started
 from cypris_proto import engine_messages as messages
 from cypris_proto.sampling import MAX_BEAM_SCORES
-from cypris_proto.worker_messages import Prepared, StepResult
+from cypris_proto.worker_messages import DropAdapter, Prepared, StepResult
 
 ADAPTER_GONE = "the adapter was unloaded or replaced before this request reached the engine"
 
@@ -68,6 +68,8 @@ class Serving:
                 self._conclude(load)
         if workers.has_room() and (order := self._grammars.next_order() or self._adapters.next_order(time.monotonic())):
             workers.send(order)
+            if isinstance(order, DropAdapter):
+                self._grammars.keep_only({adapter.text_key for adapter in self._adapters.usable.values()})
         while self._wants_step() and (step := self._scheduler.schedule()):
             workers.send(step)
 

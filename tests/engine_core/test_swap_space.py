@@ -1,7 +1,6 @@
 """The prefix cache's host tier. The fake worker checks every swap, and every page that is read afterwards."""
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from cypris_engine.gauges import Gauges
 from cypris_engine.metrics import Metrics
@@ -9,6 +8,7 @@ from cypris_proto.config import EngineConfig
 from cypris_proto.description import Sizes
 from cypris_proto.sampling import INVALID_TOKEN
 from tests.support.scheduler_rig import Rig, alone
+from tests.support.serving_rig import samples_of
 
 CHAT, OTHER, THIRD = ([token] * 41 for token in (1, 2, 3))  # Ten full pages each. One chat fills the device.
 
@@ -149,8 +149,7 @@ def test_metrics_tell_the_tiers_apart():
     metrics.watch(Gauges("model", sizes, rig.scheduler, []))
     for request in rig.requests:
         metrics.record_tokens(request, 1, now=request.admitted_at)
-    families = text_string_to_metric_families(metrics.exposition().decode())
-    samples = {sample.name.removeprefix("cypris:"): sample for family in families for sample in family.samples}
+    samples = samples_of(metrics)
     assert samples["prefix_cache_hits_total"].value == 40
     assert samples["gpu_prefix_cache_hit_rate"].value == 24 / 99
     assert samples["cpu_prefix_cache_hit_rate"].value == 16 / 99

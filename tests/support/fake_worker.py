@@ -1,10 +1,11 @@
 """A worker without a model. In place of KV, a slot holds a digest of all tokens up to its position.
 
 So it can tell whether each page that a token reads holds what it should, and its tokens depend on the whole context.
-Recurrent state fills all slots of its pages with the digest of the last position.
+Recurrent state fills all slots of its pages with the digest of the last position. An adapter salts the digests.
 """
 
 import random
+import zlib
 from array import array
 from dataclasses import dataclass, field
 
@@ -14,15 +15,19 @@ from cypris_proto.worker_messages import NewRow, PromptScores, StepResult
 VOCAB = 11
 
 
-def chain(tokens):
-    digests = [0]
+def chain(tokens, salt=0):
+    digests = [salt]
     for token in tokens:
         digests.append(hash((digests[-1], token)))
     return digests[1:]
 
 
-def next_token(tokens):
-    return chain(tokens)[-1] % VOCAB
+def next_token(tokens, salt=0):
+    return chain(tokens, salt)[-1] % VOCAB
+
+
+def salt_of(adapter):
+    return zlib.crc32(adapter.description.digest.encode()) if adapter else 0
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Row:
     tokens: list
     computed: int
     pages: dict = field(default_factory=dict)  # By layer group and index.
+    salt: int = 0
 
 
 class FakeWorker:
@@ -39,14 +45,17 @@ class FakeWorker:
         self._slots, self._host = {}, {}
         self._rng = random.Random(0)
         self.rows = {}
+        self.adapters, self.installed = {}, {}  # Those in host memory, by id; and their ids, by kind and slot.
 
     def run(self, step):
         assert 0 < sum(step.counts) <= self._sizes.step_tokens and min(step.counts) > 0
         assert len(set(step.rows)) == len(step.rows) and max(step.rows) < self._sizes.rows
         assert len({new.row for new in step.new_rows}) == len(step.new_rows)  # A step's changes apply in no order.
         assert len({entry[:3] for entry in step.new_pages}) == len(step.new_pages)
+        self._install(step.installs)
         for new in step.new_rows:
-            self.rows[new.row] = Row(new, array("i", new.tokens).tolist(), new.computed)
+            salt = salt_of(new.adapter and self.adapters[new.adapter])
+            self.rows[new.row] = Row(new, array("i", new.tokens).tolist(), new.computed, salt=salt)
         for group, row, index, page in step.new_pages:
             assert 0 <= page <= self._sizes.pages
             self.rows[row].pages[group, index] = page
@@ -55,6 +64,7 @@ class FakeWorker:
         work = [(self.rows[row], count) for row, count in zip(step.rows, step.counts, strict=True)]
         for row, count in work:  # As in a layer, all writes come before any read.
             assert row.computed + count <= min(len(row.tokens), self._sizes.max_model_len)
+            assert not row.new.adapter or row.new.adapter in self.adapters.keys() & self.installed.values()
             self._slots.update(self._seen(row, count, [1] * len(self._windows)))
         for row, count in work:
             self._advance_state(row, count)
@@ -64,16 +74,21 @@ class FakeWorker:
             start, row.computed = row.computed, row.computed + count
             assert samples == (row.computed == len(row.tokens))
             if samples:
-                row.tokens.append(next_token(row.tokens))
+                row.tokens.append(next_token(row.tokens, row.salt))
             result.tokens.append(row.tokens[-1:] if samples else [])
             scored = range(start + 1, min(row.computed + 1, row.new.prompt_len))
             if row.new.sampling.prompt_logprobs is not None and scored:
                 result.prompt_scores[index] = PromptScores(scored[0], [TokenScore(at, [], []) for at in scored])
         return result
 
+    def _install(self, installs):
+        places = {(self.adapters[adapter].source.kind, slot): adapter for adapter, slot in installs}
+        self.installed |= places
+        assert len(places) == len(installs) and len(set(self.installed.values())) == len(self.installed)
+
     def _advance_state(self, row, count):
         """A stale or shared page shows as another's contents, here or where that other reads it."""
-        digests = chain(row.tokens[: row.computed + count])
+        digests = chain(row.tokens[: row.computed + count], row.salt)
         for index in range(self._sizes.state_pages):
             page = row.pages[len(self._windows), index]
             assert page
@@ -96,7 +111,7 @@ class FakeWorker:
 
     def _seen(self, row, count, windows):
         """The slots that the row's next `count` tokens attend to, and what each should hold."""
-        digests = chain(row.tokens[: row.computed + count])
+        digests = chain(row.tokens[: row.computed + count], row.salt)
         for group, window in enumerate(windows):
             for position in range(max(0, row.computed + 1 - window) if window else 0, len(digests)):
                 index, offset = divmod(position, self._sizes.page_size)
