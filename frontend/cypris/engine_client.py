@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 import zmq
@@ -109,10 +109,10 @@ class EngineClient:
     async def administer(self, change: messages.Change) -> messages.AdminDone:
         """Waits as long as it takes, unless the engine goes away. By then this frontend serves what it changed."""
         self.require_engine()
-        done = self._changes[change_id := self.new_id()] = asyncio.get_running_loop().create_future()
+        self._changes[change_id := self.new_id()] = asyncio.get_running_loop().create_future()
         self._send(messages.Admin(change_id, change))
         try:
-            return await done
+            return await self._changes[change_id]
         finally:
             del self._changes[change_id]
 
@@ -120,7 +120,8 @@ class EngineClient:
         """Fail all that is open, and refuse more until the next connection."""
         self._drop_model(reason)
         self._dealer = None
-        for waiting in (*self._replies, *self._changes.values()):
+        answers: list[asyncio.Future[Any]] = [*self._replies, *self._changes.values()]
+        for waiting in answers:
             if not waiting.done():
                 waiting.set_exception(EngineDownError(reason))
         self._replies.clear()

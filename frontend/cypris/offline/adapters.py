@@ -62,9 +62,11 @@ def list_wishes(loras: LoRAs, soft_prompts: SoftPrompts, count: int) -> list[Wis
     return wishes
 
 
-def _for_each(argument: str, kind: type, given: Any, count: int) -> list[Wish | None]:
+def _for_each(
+    argument: str, kind: type[LoRARequest | PromptAdapterRequest], given: Any, count: int
+) -> list[Wish | None]:
     if given is None or isinstance(given, kind):
-        return [given and _wish(given)] * count
+        return [None if given is None else _wish(given)] * count
     if not isinstance(given, Sequence) or not all(each is None or isinstance(each, kind) for each in given):
         raise TypeError(f"{argument} must be a {kind.__name__}, or a list with one or None for each prompt")
     if given and len(given) != count:
