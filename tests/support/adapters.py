@@ -18,7 +18,7 @@ OWN_TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|don
 def write_lora(folder, base, seed=1, **options):
     """`options` are those of peft's LoraConfig. Whatever it trains is random, and changes the logits plainly."""
     config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 4, "target_modules": "all-linear"} | options)
-    return _write(folder, _copy_of(base), config, seed)
+    return write_adapter(folder, base, config, seed)
 
 
 def write_lora_with_tokens(folder, base, seed=2, **options):
@@ -38,6 +38,10 @@ def write_lora_with_tokens(folder, base, seed=2, **options):
 
 def write_soft_prompt(folder, base, virtual_tokens=6, seed=3):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=virtual_tokens)
+    return write_adapter(folder, base, config, seed)
+
+
+def write_adapter(folder, base, config, seed):
     return _write(folder, _copy_of(base), config, seed)
 
 
@@ -66,7 +70,9 @@ def _write(folder, model, config, seed, **saving):
     with warnings.catch_warnings(action="ignore"):  # Of tied tables, and of what peft saves.
         adapted = peft.get_peft_model(model, config).eval()
         for name, parameter in adapted.named_parameters():
-            if parameter.requires_grad and "modules_to_save" not in name:
+            if "modules_to_save" in name:
+                parameter.data[[7, -1]] *= -1  # Few enough for --lora-extra-vocab-size.
+            elif parameter.requires_grad:
                 parameter.data.normal_(0, 0.1)
         adapted.requires_grad_(False).save_pretrained(str(folder), **saving)
     return adapted

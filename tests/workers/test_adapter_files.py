@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 import transformers
+from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
@@ -23,6 +24,7 @@ from cypris_workers.checkpoint.opening import open_checkpoint
 from cypris_workers.models.families import read_family
 from cypris_workers.random_checkpoint.tokenizer import CHAT_TEMPLATE
 from tests.support.adapters import ADDED_TOKENS, OWN_TEMPLATE, write_lora, write_lora_with_tokens, write_soft_prompt
+from tests.support.gguf_files import write_gguf
 from tests.support.models import VOCAB, edit_json, write_tiny_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -225,6 +227,15 @@ def test_only_changed_rows_of_a_saved_table_are_kept(reader, plain, tables, dtyp
     lora = reader.weights(plain)
     assert lora.embedding_rows is None and lora.head_rows.ids.tolist() == [7, 300]
     assert torch.equal(lora.head_rows.rows, tables[f"{HEAD}.weight"][[7, 300]].to(dtype).float())
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q8_0, Type.F16], ids=lambda kind: kind.name)
+def test_the_error_of_a_quantized_table_is_no_change(plain, tables, kind, tmp_path):
+    base = write_gguf(tmp_path / "model.gguf", write_tiny_model(tmp_path / "original"), lambda key: kind)
+    tables[f"{EMBEDDING}.weight"][300] *= -1
+    edit_weights(plain, tables)
+    lora = Reader(base).weights(plain)
+    assert lora.embedding_rows.ids.tolist() == [300] and lora.head_rows is None
 
 
 def test_a_soft_prompt_is_checked(reader, written, tmp_path):

@@ -13,11 +13,13 @@ from tokenizers import Tokenizer
 
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint import given_template as templates
+from tests.support.adapters import write_lora
 from tests.support.gguf_files import write_gguf
 from tests.support.loaded import load, open_loader, same_weights, weights_of
 from tests.support.mock_hub import Handler, downloads, mock_hub, modelscope_variables, use_hub
 from tests.support.models import edit_json, write_tiny_model
 from tests.support.own_tokenizer import PYTHON_ONLY, write_own_tokenizer
+from tests.workers.test_adapter_files import Reader
 
 TOKENIZER = ["tokenizer.json", "tokenizer_config.json"]
 SMALL = ["config.json", "generation_config.json", *TOKENIZER]
@@ -55,6 +57,11 @@ def root(tmp_path_factory):
     tool_template.write_text("{{ tools }}")
     for name in ("m-Q4_K_M.gguf", "m-Q8_0.gguf"):
         write_gguf(root / "me/gguf" / name, model)
+    write_lora(root / "me/lora", model)
+    for name in ("adapter_model.bin", "optimizer.pt", "checkpoint-9/adapter_model.safetensors"):
+        (clutter := root / "me/lora" / name).parent.mkdir(exist_ok=True)
+        clutter.write_text("clutter")
+    (root / "me/lora/chat_template.jinja").write_text(TEMPLATE)
     write_own_tokenizer(root / "me/code")
     write_own_tokenizer(root / "me/python", PYTHON_ONLY)
     return root
@@ -113,6 +120,17 @@ def test_another_tokenizer_brings_only_its_own_files(root, hub, tmp_path, monkey
 def test_the_template_for_tools_is_fetched_from_its_subfolder(hub):
     assert open_loader("me/tools", **hub.options).text().tokenizer.tool_template == "{{ tools }}"
     assert [name for name in downloads(hub) if "/" in name] == [TOOL_TEMPLATE]
+
+
+def test_an_adapter_brings_only_its_own_files_and_is_then_found_offline(root, hub, monkeypatch):
+    reader = Reader(root / "me/whole", speaks=True, revision="not-its", **hub.options)
+    assert (description := reader.describe("me/lora")).text.tokenizer.chat_template == TEMPLATE
+    assert downloads(hub) == ["adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"]
+    with pytest.raises(StartupError, match="neither a folder nor a model"):
+        reader.describe("me/absent")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(Handler, "answer_as_modelscope", lambda self, *_: self.answer(400, b"{}", {}))
+    assert reader.describe("me/lora") == description
 
 
 def test_revisions(hub):

@@ -93,8 +93,8 @@ class Library:
             else:
                 weights = read_soft_prompt(settings, tensors, self._tables["embedding"].width, self._options)
                 vocab_size, virtual_tokens = self._tables["embedding"].rows, len(weights.embeddings)
-            text, digest = self._text and read_own_text(self._text, repository, vocab_size), _digest(weights)
-            return AdapterDescription(digest, self._bank.keep(adapter, weights), virtual_tokens, text)
+            text = read_own_text(self._text, repository, vocab_size) if self._text else None
+            return AdapterDescription(_digest(weights), self._bank.keep(adapter, weights), virtual_tokens, text)
 
     def read(self, order: ReadAdapter, report: Callable[[AdapterRead], None]) -> None:
         """Returns at once. Each has a thread, so that a slow download holds up no other."""
@@ -145,7 +145,7 @@ def _shipped_template(base: Base, model: ModelConfig) -> str | None:
     if text and model.chat_template:
         with suppress(StartupError):  # A broken template may be why it was replaced.
             text = base.checkpoint.text(replace(model, chat_template=None), text.vocab_size)
-    return text and text.tokenizer.chat_template
+    return text.tokenizer.chat_template if text else None
 
 
 def _digest(weights: Lora | SoftPrompt) -> str:

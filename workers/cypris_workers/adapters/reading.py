@@ -75,13 +75,13 @@ class LoraReader:
             if twice := parts.keys() & sources.keys():
                 raise StartupError(f"it adapts {min(twice)} under two names, of which one is {module.path}")
             parts |= {path: replace(whole, up=_rows(source, module, whole.up)) for path, source in sources.items()}
-        ends = (self._of_table(settings, tables[table], table, vocab_size) for table in ADDED)
-        most = self.options.extra_tokens
-        own_rows = (read_token_rows(rows[table], self.tables[table], vocab_size, most) for table in ADDED)
-        lora = Lora(parts, vocab_size, *ends, *own_rows)  # type: ignore[arg-type]
-        if not (parts or lora.embedding or lora.head or lora.embedding_rows or lora.head_rows):
+        embedding, head = (self._of_table(settings, tables[table], table, vocab_size) for table in ADDED)
+        embedding_rows, head_rows = (
+            read_token_rows(rows[table], self.tables[table], vocab_size, self.options.extra_tokens) for table in ADDED
+        )
+        if not (parts or embedding or head or embedding_rows or head_rows):
             raise StartupError("it matches no layer of the model: none of its tensors changes the text model")
-        return lora
+        return Lora(parts, vocab_size, embedding, head, embedding_rows, head_rows)
 
     def _sort(self, tensors: Mapping[str, Saved]) -> tuple[list[_Module], dict[Table, _Module]]:
         by_path: dict[str, _Module] = {}

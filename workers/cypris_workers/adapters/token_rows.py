@@ -71,10 +71,9 @@ def _check_count(count: int, base: BaseTable, most: int) -> None:
 
 
 def _pieces(saved: SavedRows, base: BaseTable, most: int) -> Iterator[tuple[list[int], Tensor]]:
-    if whole := saved.whole:
+    if (whole := saved.whole) and base.weight:
         shared, at_once = min(whole.shape[0], base.rows), max(1, COMPARED_AT_ONCE // base.width)
-        for first in range(0, shared, at_once) if base.weight else ():
-            assert base.weight
+        for first in range(0, shared, at_once):
             values = whole.rows(first, min(first + at_once, shared)).read()
             changed = _differ(values, Cut(rows=range(first, first + len(values))).apply(base.weight)).nonzero()[:, 0]
             yield (changed + first).tolist(), whole.finite(values[changed])
@@ -94,4 +93,5 @@ def _differ(values: Tensor, base: Weight) -> Tensor:
         return (own.half() != values.half()).any(1) & (own.bfloat16() != values.bfloat16()).any(1)
     base.fill(packed := Packed.empty(base.layout, base.rows, base.order, CPU))
     own, error = dequantize_reference(packed), max(4 / 2**base.layout.bits, LEAST_QUANTIZATION_ERROR)
-    return ~((values - own).norm(dim=1) <= error * own.norm(dim=1))
+    is_close: Tensor = (values - own).norm(dim=1) <= error * own.norm(dim=1)
+    return ~is_close
