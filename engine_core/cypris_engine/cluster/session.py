@@ -23,6 +23,7 @@ LEAVE_SECONDS = 4
 LONGEST_TEMPORARY_PATH = 20  # Ray's sockets lie deep inside it, and their whole path is limited.
 SMALLEST_OBJECT_STORE = 80 << 20  # Nothing of ours goes there.
 QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
+PRIVATE_TOKEN = secrets.token_hex()  # Ray reads it once in a process, which may start a cluster for each model.
 
 
 @contextlib.contextmanager
@@ -40,7 +41,8 @@ def ray_session(ranks: int) -> Iterator[None]:
                 _start_private(stack.enter_context(_short_temporary_folder()), ranks)
         except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise StartupError(f"cannot use Ray: {error.__cause__ or error}") from None
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has set its own.
+        finally:
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has set its own.
         stack.callback(_leave if address else ray.shutdown)
         yield
 
@@ -92,7 +94,7 @@ def _short_temporary_folder() -> tempfile.TemporaryDirectory[str]:
 def _start_private(folder: str, ranks: int) -> None:
     """Its processes die with this one."""
     os.environ.pop("RAY_AUTH_TOKEN_PATH", None)
-    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=PRIVATE_TOKEN)
     with quiet_ray(LOOPBACK):
         ray.init(
             "local",
