@@ -13,7 +13,8 @@ from cypris.grammar import lark, texts
 from cypris_proto.description import TextInterface, TokenizerFiles
 from cypris_proto.sampling import INVALID_TOKEN, Ban, Sampling
 from cypris_proto.worker_messages import MATCHERS_LOST, Prepare, Prepared
-from cypris_workers.grammars.matchers import Matcher, Matchers
+from cypris_workers.grammars.matcher import Matcher
+from cypris_workers.grammars.matchers import Matchers
 from cypris_workers.grammars.messages import Line, mask_words
 from cypris_workers.random_checkpoint.tokenizer import make_tokens, write_tokenizer
 from cypris_workers.runner.masks import ALL_BANNED

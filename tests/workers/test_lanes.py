@@ -11,7 +11,7 @@ from llguidance import LLParserLimits
 
 from cypris.grammar import texts
 from cypris_proto.description import TextInterface, TokenizerFiles
-from cypris_workers.grammars import lanes, matchers, remote
+from cypris_workers.grammars import lanes, matcher, matchers, remote
 from cypris_workers.grammars.messages import Compile, Line, mask_words
 from cypris_workers.random_checkpoint.tokenizer import make_tokens, write_tokenizer
 from tests.support.grammars import allowed_after, as_grammar
@@ -23,7 +23,7 @@ OPEN = as_grammar(texts.regex("a+", "regex"))
 
 
 def takes(monkeypatch, module, seconds):
-    """Each compilation in `lanes`, or each mask in `matchers`."""
+    """Each compilation in `lanes`, or each mask in `matcher`."""
     monkeypatch.setattr(module, "time", SimpleNamespace(thread_time=itertools.cycle([0, seconds]).__next__))
 
 
@@ -31,7 +31,7 @@ def takes(monkeypatch, module, seconds):
 def rows(tmp_path, monkeypatch):
     write_tokenizer(tmp_path, VOCAB)
     takes(monkeypatch, lanes, 0)
-    takes(monkeypatch, matchers, 0)
+    takes(monkeypatch, matcher, 0)
     files = TokenizerFiles((tmp_path / "tokenizer.json").read_bytes(), {}, None, None)
     return matchers.Matchers(TextInterface(VOCAB, files, [1], {}))
 
@@ -79,7 +79,7 @@ def test_a_lexer_that_many_outputs_have_filled_is_replaced(rows, monkeypatch):
 
 def test_masks_may_be_slow_now_and_then_but_not_for_long(rows, monkeypatch):
     def outcomes(seconds, count):
-        takes(monkeypatch, matchers, seconds)
+        takes(monkeypatch, matcher, seconds)
         return [allowed_after(rows, VOCAB, [A]) for _ in range(count)]
 
     usual = allowed_after(rows, VOCAB, [A], OPEN)
@@ -87,12 +87,12 @@ def test_masks_may_be_slow_now_and_then_but_not_for_long(rows, monkeypatch):
         assert outcomes(0.4, 1) + outcomes(0.005, 100) == [usual] * 101
     *good, bad = outcomes(0.04, 17)
     assert good == [usual] * 16 and "masks keep taking over 10 ms" in bad
-    takes(monkeypatch, matchers, 0.001)
+    takes(monkeypatch, matcher, 0.001)
     assert allowed_after(rows, VOCAB, [A], OPEN) == usual
 
 
 def test_a_long_output_may_take_long_to_replay(rows, monkeypatch):
-    takes(monkeypatch, matchers, 1)
+    takes(monkeypatch, matcher, 1)
     assert allowed_after(rows, VOCAB, [A] * 1000, OPEN) == [1, A]
 
 
