@@ -62,6 +62,10 @@ class Buffer(Struct, frozen=True, omit_defaults=True):
     def __add__(self, other: "Buffer") -> "Buffer":
         return Buffer(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
+    def beyond(self, other: "Buffer") -> "Buffer":
+        """What this needs more, when the two take turns with the same memory."""
+        return Buffer(*(max(0, own - others) for own, others in zip(astuple(self), astuple(other), strict=True)))
+
     def size(self, step_tokens: int, rows: int, length: int, drafts: int = 0) -> int:
         by_step = self.per_step_token * step_tokens + self.per_sampling_row * most_lines(step_tokens, rows, drafts)
         return (

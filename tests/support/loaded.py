@@ -4,8 +4,7 @@ import torch
 
 from cypris_kernels.packed.layout import Packed
 from cypris_kernels.packed.reference import dequantize_reference
-from cypris_proto.config import EngineConfig, ModelConfig, ParallelConfig
-from cypris_workers.checkpoint.opening import open_checkpoint
+from cypris_proto.config import AdapterConfig, EngineConfig, ModelConfig, ParallelConfig, SpeculationConfig
 from cypris_workers.device import choose_device, describe_device, describe_host
 from cypris_workers.layers.parameters import PackedBank, checkpoint_tensors, matrix_layers
 from cypris_workers.loader import Loader
@@ -13,11 +12,19 @@ from cypris_workers.parallel.peers import Peers
 
 
 def open_loader(model, peers=None, **options):
-    """`options` are those of the model and of the engine."""
-    engine = {name: options.pop(name) for name in EngineConfig.__struct_fields__ if name in options}
+    """`options` are those of the model and of the engine, with its groups."""
+
+    def take(group):
+        return {name: options.pop(name) for name in group.__struct_fields__ if name in options}
+
+    engine = {
+        "adapters": AdapterConfig(**take(AdapterConfig)),
+        "speculation": SpeculationConfig(**take(SpeculationConfig)),
+    }
+    engine |= take(EngineConfig)
     config = ModelConfig(model=str(model), **options)
     peers = peers or Peers(ParallelConfig(), 0)
-    return Loader(open_checkpoint(config), config, EngineConfig(**engine), peers, choose_device(config))
+    return Loader(config, EngineConfig(**engine), peers, choose_device(config))
 
 
 def describe(loader):

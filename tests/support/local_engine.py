@@ -2,14 +2,18 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import count
 
 import torch
 from msgspec.structs import replace
 
+from cypris_engine.drafting import drafting_for
 from cypris_engine.kv_cache import KVCache
 from cypris_engine.lookahead import MOST_STEPS
 from cypris_engine.request import Request
 from cypris_engine.scheduler import Scheduler
+from cypris_engine.slots import AdapterSlots
+from cypris_proto.adapters import Adapter, AdapterSource
 from cypris_proto.config import ParallelConfig
 from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import TokenRequest
@@ -42,25 +46,36 @@ class LocalEngine:
         sizes = self._schedule_for([loader], sizes)
         self.runner = load_runner(loader, sizes)
         self.runner.warm_up()
-        self.model = self.runner._model
+        self.model, self._libraries = self.runner._model, [loader.open_library()]
 
     def _schedule_for(self, loaders, sizes):
         """Returns the sizes, with those that the model decides."""
         described = list(map(describe, loaders))
         self.description = replace(described[0], ranks=[each.ranks[0] for each in described])
-        sizes = replace(sizes, state_pages=self.description.state_pages(sizes.page_size))
-        self.scheduler = Scheduler(sizes, KVCache(sizes, self.description.layer_groups))
+        options, self._adapter_ids = loaders[0]._engine, count(1)
+        state_pages = self.description.state_pages(sizes.page_size)
+        sizes = replace(sizes, state_pages=state_pages, drafts=options.speculation.drafts)
+        self.drafting = drafting_for(options.speculation, self.description, sizes)
+        slots = AdapterSlots(options.adapters) if loaders[0].bank else None
+        self.scheduler = Scheduler(sizes, KVCache(sizes, self.description.layer_groups), slots, self.drafting)
         return sizes
+
+    def load_adapter(self, path, kind="lora"):
+        """Returns it, for `generate`."""
+        number, source = next(self._adapter_ids), AdapterSource(kind, "adapter", str(path))
+        descriptions = [library.load(number, source) for library in self._libraries]
+        return Adapter(number, source, descriptions[0])
 
     def start(self, step):
         """Returns a function that waits for the result."""
         return self.runner.run(step).wait
 
-    def generate(self, prompts, max_tokens, sampling):
-        """`sampling` is one for all prompts, or a list."""
+    def generate(self, prompts, max_tokens, sampling, adapters=None, **fields):
+        """`sampling` is one for all prompts, or a list. `adapters` has one or None for each."""
         samplings = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
         for index, (prompt, own) in enumerate(zip(prompts, samplings, strict=True)):
-            self.scheduler.add(Request(b"", TokenRequest(index, prompt, len(prompt), max_tokens, own)))
+            spec = TokenRequest(index, prompt, len(prompt), max_tokens, own, **fields)
+            self.scheduler.add(Request(b"", spec, adapters[index] if adapters else None))
         results, under_way = [Result(list(prompt)) for prompt in prompts], deque()
         while True:
             while len(under_way) < MOST_STEPS and (step := self.scheduler.schedule()):
@@ -88,7 +103,7 @@ class RanksEngine(LocalEngine):
         self.runners = [load_runner(loader, sizes) for loader in loaders]
         for warmed in self._ranks.start([runner.warm_up for runner in self.runners]):
             warmed.result()
-        self.model = self.runners[0]._model
+        self.model, self._libraries = self.runners[0]._model, [loader.open_library() for loader in loaders]
 
     def start(self, step):
         results = self._ranks.start([lambda runner=runner: runner.run(step).wait() for runner in self.runners])

@@ -1,156 +1,108 @@
-"""Opens a rank's share of a model without allocating it, describes it, and loads it once it is known to fit."""
+"""All that a rank loads: its share of the model, room for adapters, and a drafter."""
 
-import logging
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
 from cypris_proto.config import EngineConfig, ModelConfig
 from cypris_proto.description import Device, ModelDescription, RankDescription, TextInterface
-from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.banks import Matched, form_of
-from cypris_workers.checkpoint.base import Checkpoint
-from cypris_workers.checkpoint.cache_scales import read_cache_scales
-from cypris_workers.checkpoint.gguf import Gguf
-from cypris_workers.checkpoint.matching import Whole, match_weights
-from cypris_workers.checkpoint.stored import Stored, type_name
-from cypris_workers.checkpoint.weights import draw_tensors, load_tensors
-from cypris_workers.device import choose_dtype
-from cypris_workers.formats.hints import hint_of, log_hints, log_weights, quantize_plain
-from cypris_workers.layers.costs import costs_of
-from cypris_workers.layers.placement import Placement
-from cypris_workers.layers.rotary import Rotary
-from cypris_workers.layers.splitting import take_share
+from cypris_workers.adapters.bank import AdapterBank
+from cypris_workers.adapters.library import Base, Library, settle
+from cypris_workers.checkpoint.opening import open_checkpoint
+from cypris_workers.checkpoint.stored import type_name
+from cypris_workers.model_loader import ModelLoader
 from cypris_workers.models.causal_lm import Model
-from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.families import read_family
 from cypris_workers.parallel.peers import Peers
-from cypris_workers.parallel.shares import share_of
-from cypris_workers.runner.kv_store import CACHE_TYPES
-from cypris_workers.runner.memory import memory_needs
+from cypris_workers.runner.memory import Addition, captured_launches, memory_needs
 from cypris_workers.runner.setup import Setup
-
-log = logging.getLogger(__name__)
+from cypris_workers.speculation.opening import Opener, blaming_drafter, open_drafter
 
 
 class Loader:
-    """Touches no device before `allocate`, so that it can describe a rank for a card that is not there."""
+    """Touches no device before `allocate`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, options: ModelConfig, engine: EngineConfig, peers: Peers, device: torch.device
+        self,
+        options: ModelConfig,
+        engine: EngineConfig,
+        peers: Peers,
+        device: torch.device,
+        opener: Opener = open_checkpoint,
     ) -> None:
-        self._checkpoint, self._options, self._engine = checkpoint, options, engine
-        self.peers, self.device, self._speaks = peers, device, peers.rank == 0
-        self._family = read_family(checkpoint.config, quietly=not self._speaks)
-        self._whole = Whole.of(self._family, self._reach_length(self._family.decoder(options)))
-        self._share = share_of(self._config, peers)
-        whole = self._read_headers()
-        self._dtype = choose_dtype(options, self._own_dtype(whole), self._config.narrowed_dtype, device)
-        self._cache_scales = None
-        if engine.kv_cache_dtype in CACHE_TYPES:
-            self._cache_scales = read_cache_scales(whole, self._config, quietly=not self._speaks)
-
-        self._model = self._family.build(self._config, self._share.layers)
-        self._weights = take_share(self._model, whole, self._share, peers)
-        self._placement = Placement(self._model, self._model.trunk(), self._dtype, self._bytes_to_offload())
-        if self._speaks:
-            title = "Weights" if peers.config.ranks == 1 else "Weights of the first rank"
-            log_weights(title, self._model, self._weights, self._dtype)
-
-    @property
-    def _config(self) -> DecoderConfig:
-        return self._whole.config
+        title = "Weights" if peers.config.ranks == 1 else "Weights of the first rank"
+        self.base = base = ModelLoader(opener(options), options, engine, peers, device, None if peers.rank else title)
+        self._engine, self.peers, self.device = engine, peers, device
+        self._adapters, self.bank = engine.adapters, None
+        if engine.adapters.lora_slots or engine.adapters.soft_prompt_slots:
+            self._adapters = settle(engine.adapters, options)
+            self.bank = AdapterBank(base.model, base.config, self._adapters, peers, base.dtype)
+        self.drafter = open_drafter(engine.speculation, base, opener)
 
     @property
     def setup(self) -> Setup:
-        """It depends on the peers' links. Offloaded weights make a step wait for the bus, so no graph would help."""
-        eager = self._engine.enforce_eager or self._placement.host_bytes or not self.peers.links.nccl
-        return Setup(
-            config=self._config,
-            share=self._share,
-            peers=self.peers,
-            device=self.device,
-            dtype=self._dtype,
-            cache_dtype=CACHE_TYPES.get(self._engine.kv_cache_dtype, self._dtype),
-            cache_scales=self._cache_scales,
-            graphs=self.device.type == "cuda" and self._model.is_capturable and not eager,
-            costs=costs_of(self._model, self._dtype),
+        setup = self.base.setup
+        scratch = sum((addition.scratch for addition in self._additions()), setup.costs.scratch)
+        return replace(
+            setup,
+            graphs=setup.graphs and (not self.drafter or self.drafter.is_capturable),
+            costs=setup.costs._replace(scratch=scratch),
+            extra_tokens=self._adapters.extra_tokens,
         )
 
     def describe(self, device: Device, host: Device) -> ModelDescription:
-        config, memory = self._config, memory_needs(self.setup, self._placement, self._engine)
+        base, config, setup = self.base, self.base.config, self.setup
+        memory = memory_needs(setup, base.placement, self._engine, self._additions())
         return ModelDescription(
             architecture=config.architecture,
-            dtype=type_name(self._dtype),
+            dtype=type_name(base.dtype),
             default_length=config.rotary.default_length,
             longest_length=config.rotary.longest_length,
-            layer_groups=self.setup.grouping.groups,
-            ranks=[RankDescription(self._share.in_words(config), device, host, memory)],
+            layer_groups=setup.grouping.groups,
+            ranks=[RankDescription(base.share.in_words(config), device, host, memory)],
             heads=config.heads,
             kv_heads=config.kv_heads,
-            parameters=self._whole.parameters,
+            parameters=base.whole.parameters,
+            drafter=self.drafter.description if self.drafter else None,
         )
 
     def text(self) -> TextInterface:
-        return self._checkpoint.text(self._options, self._config.vocab_size)
+        return self._text
+
+    def open_library(self) -> Library | None:
+        """Once the model is allocated."""
+        if not self.bank:
+            return None
+        base, text = self.base, None if self.peers.rank else self._text
+        model = Base(base.checkpoint, base.family, base.whole, base.tables, text)
+        return Library(self.bank, model, base.options, self._adapters)
 
     def allocate(self) -> Model:
         """The model on its device. It can run, but computes noise until `fill` and then `finish` have returned."""
-        self._placement.place(self.device)
-        return self._model
+        return self.base.allocate()
 
     def fill(self) -> None:
-        if self._options.load_format == "dummy":
-            draw_tensors(self._model, self._options.seed or 0, self.peers.index)
-        else:
-            load_tensors(self._model, self._weights, self.device)
+        self.base.fill()
+        if self.drafter:
+            with blaming_drafter(self._engine.speculation):
+                self.drafter.fill()
 
     def finish(self) -> None:
-        self._weights = {}
-        self._placement.finish()
+        self.base.finish()
+        if self.drafter:
+            self.drafter.finish()
 
-    def _reach_length(self, config: DecoderConfig) -> DecoderConfig:
-        length, trained = self._engine.max_model_len or 0, config.rotary.longest_length
-        if length <= trained or type(config.rotary) is not Rotary or not config.rotary_size:
-            return config
-        if self._options.rope_scaling is not None:
-            return config
-        if self._speaks:
-            log.warning(
-                "--max-model-len %d is beyond the %d positions that the model was trained for, so YaRN stretches them "
-                "by %.3g. That can cost some quality, on short texts too. --rope-scaling chooses another scaling.",
-                *(length, trained, length / trained),
-            )
-        return replace(config, rotary=config.rotary.stretched(length))
+    @cached_property
+    def _text(self) -> TextInterface:
+        text = self.base.text()
+        if self.drafter:
+            with blaming_drafter(self._engine.speculation):
+                self.drafter.check_text(text)
+        return text
 
-    def _bytes_to_offload(self) -> float:
-        if self.device.type == "cuda":
-            return self._engine.cpu_offload_gb * 2**30
-        if self._engine.cpu_offload_gb and self._speaks:
-            log.warning("Ignoring --cpu-offload-gb: on a CPU, all weights are in host memory.")
-        return 0
-
-    def _read_headers(self) -> Matched:
-        """The whole checkpoint's tensors, checked against the whole model. Empty if they are to be drawn."""
-        hint, is_gguf = hint_of(self._options), isinstance(self._checkpoint, Gguf)
-        settings = self._checkpoint.config.get("quantization_config") or {}
-        if self._options.load_format == "dummy":
-            if hint or settings:
-                raise StartupError(
-                    "--load-format dummy draws only unquantized weights: `cypris bench` writes random quantized ones"
-                )
-            return {}
-        self._whole, weights = match_weights(self._checkpoint, self._family, self._whole)
-        tables = self._whole.model.embedding_name, self._whole.model.head_name
-        weights |= quantize_plain({name: weights[name] for name in self._whole.matrices()}, hint, spared=tables)
-        if self._speaks:
-            log_hints(weights, hint, settings, is_gguf=is_gguf)
-        return weights
-
-    def _own_dtype(self, weights: Matched) -> str | None:
-        """Quantizers often keep the config's float32 while they save 16 bits."""
-        dtype, embedding = self._config.dtype, weights.get(self._whole.model.embedding_name)
-        quantized = any(map(form_of, weights.values()))
-        if dtype in (None, "float32") and isinstance(embedding, Stored) and quantized:
-            dtype = type_name(embedding.dtype)
-        return "bfloat16" if dtype == "float16" and self._config.overflows_float16 else dtype
+    def _additions(self) -> list[Addition]:
+        additions = [self.drafter.needs(self._engine)] if self.drafter else []
+        if bank := self.bank:  # Each forward graph has a twin with adapters.
+            launches = captured_launches(self.base.setup, self.base.placement, self._engine, bank.costs.launches)
+            additions.append(Addition("adapters", bank.memory, bank.costs.scratch, launches=launches))
+        return additions

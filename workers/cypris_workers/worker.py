@@ -21,18 +21,19 @@ from cypris_proto.worker_messages import (
     Allocate,
     Connect,
     Described,
+    DropAdapter,
     Failed,
     FromWorker,
     Loaded,
     Noted,
     Opened,
     Prepare,
+    ReadAdapter,
     Ready,
     Step,
     ToWorker,
     WarmUp,
 )
-from cypris_workers.checkpoint.opening import open_checkpoint
 from cypris_workers.device import choose_device, describe_device, describe_host, divide_cores
 from cypris_workers.loader import Loader
 from cypris_workers.parallel.connect import Rendezvous, connect
@@ -86,14 +87,21 @@ def serve(launch: WorkerLaunch, parent: Parent) -> None:
     parent.on_question = lambda: replies.send(find_main_thread())
     try:
         orders: QueueReader[ToWorker] = QueueReader(socket.socket(fileno=launch.steps_fd), ToWorker)
-        runner = _load(_open(launch, orders, replies), orders, replies)
+        loader = _open(launch, orders, replies)
+        runner, library = _load(loader, orders, replies), loader.open_library()
+        del loader
         while True:
             if isinstance(order := orders.receive(), Step):
                 replies.send_when_done(runner.run(order).wait)
-            else:
-                assert isinstance(order, Prepare)
-                replies.send(Noted())
+                continue
+            replies.send(Noted())
+            if isinstance(order, Prepare):
                 runner.prepare(order, replies.send)
+            elif isinstance(order, ReadAdapter) and library:
+                library.read(order, replies.send)
+            else:
+                assert isinstance(order, DropAdapter) and library
+                library.drop(order.id)
     except Exception as error:
         replies.fail(error)
 
@@ -104,7 +112,7 @@ def _open(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies)
         hide_bars()
     divide_cores(rank - node.first_rank, node.rank_count)
     peers, device = Peers(node.parallel, rank), choose_device(node.model, rank - node.first_rank)
-    loader = Loader(open_checkpoint(node.model), node.model, node.engine, peers, device)
+    loader = Loader(node.model, node.engine, peers, device)
     text = None if rank else loader.text()
     rendezvous = Rendezvous(node.host) if rank == 0 and node.parallel.ranks > 1 else None
     card = describe_device(device).identity if device.type == "cuda" else None

@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 
+import torch
+
 
 class Buckets:
     def __init__(self, largest: int, smallest: int = 1, grain: int = 16) -> None:
@@ -14,7 +16,14 @@ class Buckets:
     def fit(self, size: int) -> int:
         return self.sizes[bisect_left(self.sizes, size)]
 
+    def pad(self, size: int, device: torch.device) -> int:
+        return self.fit(size) if device.type == "cuda" else size
 
-def step_buckets(step_tokens: int, rows: int) -> tuple[Buckets, Buckets]:
-    """For the tokens of a step in which some row has several, and for a step's rows."""
-    return Buckets(step_tokens, smallest=16, grain=32), Buckets(min(rows, step_tokens))
+
+def doubling(largest: int, smallest: int = 1) -> Buckets:
+    return Buckets(largest, smallest, grain=largest)
+
+
+def step_buckets(step_tokens: int, lines: int) -> tuple[Buckets, Buckets]:
+    """For the tokens of a step in which some row has several, and for its single tokens or lines of logits."""
+    return Buckets(step_tokens, smallest=16, grain=32), Buckets(lines)

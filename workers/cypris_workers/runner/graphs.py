@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 Shape = TypeVar("Shape", bound=Hashable)
+Job = tuple[Callable[[Any], None], Hashable]  # A function, and a shape to call it with.
 
 
 def reserve_scratch(size: int) -> None:

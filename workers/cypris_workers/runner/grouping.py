@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from cypris_proto.description import LayerGroup
+from cypris_proto.description import LayerGroup, widest_group
 from cypris_workers.models.config import DecoderConfig
 
 MOST_PADDING = 0.1  # Of any one kind of layer. Smaller groups pad less, but each is a table to keep.
@@ -45,3 +45,8 @@ def group_layers(config: DecoderConfig, stages: list[range], stage: int) -> Grou
     if recurrent:
         groups.append(LayerGroup(recurrent=True))
     return Grouping(groups, own, [layer for layer in stages[stage] if layer in recurrent])
+
+
+def lodge_layers(layers: int, groups: list[LayerGroup]) -> Grouping:
+    """For a drafter, whose layers all use one of the model's page tables."""
+    return Grouping(groups, [list(range(layers * (index == widest_group(groups)))) for index in range(len(groups))], [])

@@ -13,8 +13,9 @@ from cypris_kernels.attention.work import Ints, SharedWork, Work, WorkPlanner
 from cypris_kernels.mamba.state import RUN_FIELDS, Runs
 from cypris_kernels.paged import Tokens
 from cypris_proto.description import Sizes
-from cypris_proto.worker_messages import Step
+from cypris_workers.runner.buckets import Buckets
 from cypris_workers.runner.grouping import Grouping
+from cypris_workers.runner.layout import Layout
 from cypris_workers.runner.prefixes import shared_prefixes
 from cypris_workers.runner.rows import Rows
 from cypris_workers.runner.tables import ALIGNMENT, NOWHERE, Block, Places, Words
@@ -30,6 +31,7 @@ class ForwardShape(NamedTuple):
     tokens: int
     has_runs: bool  # Whether any row has several tokens.
     has_prefixes: bool = False  # Whether single tokens read a prefix together.
+    adapted: bool = False
 
 
 class _Fields(NamedTuple, Generic[Array]):
@@ -40,6 +42,7 @@ class _Fields(NamedTuple, Generic[Array]):
     token_advances: Array  # What the token adds to its row's length: the first of a run adds the whole run.
     sample_rows: Array
     sample_tokens: Array  # The index of the token whose logits are sampled.
+    sample_ahead: Array  # The drafts before the token that they give.
     decode_items: Array
     prefill_items: Array
     shared_items: Array
@@ -52,8 +55,8 @@ class StepInputs:
     def __init__(self, sizes: Sizes, heads: Heads, grouping: Grouping, rows: Rows, block: Block) -> None:
         self._rows, self._block, self._planner = rows, block, (planner := WorkPlanner(heads))
         self._widest_window = max(group.window or sizes.max_model_len for group in grouping.groups)
-        self.shares_prefixes, self._is_recurrent = grouping.shares_prefixes, bool(grouping.recurrent)
-        self.most_sequences = sequences = min(sizes.rows, sizes.step_tokens)
+        self._shares_prefixes, self._is_recurrent = grouping.shares_prefixes, bool(grouping.recurrent)
+        self.most_sequences = sequences = sizes.lines
         shapes: _Fields[tuple[int, ...]] = _Fields(
             changed_places=(2 * CARRIED_CHANGES,),
             changed_words=(CARRIED_CHANGES,),
@@ -62,6 +65,7 @@ class StepInputs:
             token_advances=(sizes.step_tokens,),
             sample_rows=(sequences,),
             sample_tokens=(sequences,),
+            sample_ahead=(sequences,),
             decode_items=(planner.most_decode_items(sequences), work.DECODE_FIELDS),
             prefill_items=(planner.most_prefill_items(sizes.step_tokens, sequences), work.PREFILL_FIELDS),
             shared_items=(planner.most_shared_items(sequences), work.SHARED_FIELDS),
@@ -85,41 +89,52 @@ class StepInputs:
         self._arrivals = torch.zeros(planner.most_slots(sequences), heads.groups, dtype=torch.int32, device=device)
         upload(self._host_buffer, self._device_buffer)
 
-    def upload(self, step: Step) -> ForwardShape:
+    def every_shape(self, run_buckets: Buckets, single_buckets: Buckets) -> list[ForwardShape]:
+        return [
+            ForwardShape(size, has_runs, has_prefixes)
+            for has_runs, buckets in ((True, run_buckets), (False, single_buckets))
+            for size in reversed(buckets.sizes)
+            for has_prefixes in sorted({False, self._shares_prefixes})
+        ]
+
+    def upload(self, layout: Layout) -> ForwardShape:
         """Call after all tables have taken in the step. Returns the shape before padding."""
         host = self._host
         self._host_buffer[:] = self._all_padding
         if changes := self._block.take_changes():
             self._send_changes(*changes)
-        rows, counts = np.array([step.rows, step.counts], np.int32)
-        ends = counts.cumsum(dtype=np.int32)
-        starts, total, lengths = ends - counts, int(ends[-1]), self._rows.length_bounds[rows]
-        _fill(host.token_rows, rows.repeat(counts))
-        host.token_advances[starts] = counts
-        sampled = np.array(step.samples)
-        _fill(host.sample_rows, rows[sampled])
-        _fill(host.sample_tokens, ends[sampled] - 1)
+        ends = layout.counts.cumsum(dtype=np.int32)
+        starts, total = ends - layout.counts, int(ends[-1])
+        token_rows, offsets = host.token_rows[:total], host.token_offsets[:total]
+        token_rows[:] = layout.rows.repeat(layout.counts)
+        host.token_advances[starts] = layout.advances
+        if total > len(starts):
+            offsets[:] = np.arange(total, dtype=np.int32) - starts.repeat(layout.counts)
+        sampled = np.arange(total, dtype=np.int32) if layout.verifies else ends[layout.samples] - 1
+        _fill(host.sample_tokens, sampled)
+        _fill(host.sample_rows, token_rows[sampled])
+        host.sample_ahead[: len(sampled)] = offsets if layout.verifies else layout.ahead
 
-        single, has_runs = counts == 1, total > len(rows)
-        if self._is_recurrent:
-            runs = np.array([starts, rows, counts]).T
-            _fill(host.single_runs, runs[single])
-            _fill(host.longer_runs, runs[~single])
-        if has_runs:
-            _fill(host.token_offsets, np.arange(total, dtype=np.int32) - starts.repeat(counts))
-            run = ~single
-            _fill(host.prefill_items, self._planner.plan_runs(starts[run], rows[run], counts[run], lengths[run]))
-            starts, rows, lengths = starts[single], rows[single], lengths[single]
-        has_prefixes = len(rows) > 0 and self._plan_singles(starts, rows, lengths)
+        if layout.as_singles:
+            lengths = (layout.lengths - layout.counts + 1).repeat(layout.counts) + offsets
+            shape = ForwardShape(
+                total, False, self._plan_singles(np.arange(total, dtype=np.int32), token_rows, lengths)
+            )
+        else:
+            shape = ForwardShape(total, total > len(starts), self._plan_runs(starts, layout, total > len(starts)))
+        if layout.firsts is not None:
+            offsets += layout.firsts.repeat(layout.counts)
         upload(self._host_buffer, self._device_buffer)
-        return ForwardShape(total, has_runs, has_prefixes)
+        return shape
 
-    def advance(self, count: int) -> tuple[Tensor, Tokens]:
+    def advance(self, count: int, earliest: int = 0) -> tuple[Tensor, Tokens]:
         """On the device: update the tables, find the step's token ids and positions, and move the rows past them."""
         fields, lengths = self._device, self._rows.lengths.device
         self._block.apply(fields.changed_places.view(torch.int64), fields.changed_words)
         token_rows = fields.token_rows[:count]
         positions = lengths.gather(0, token_rows) + fields.token_offsets[:count]
+        if earliest:
+            positions.clamp_(min=earliest)
         lengths.index_add_(0, token_rows, fields.token_advances[:count])
         return self._rows.tokens.device[token_rows, positions], Tokens(token_rows, positions)
 
@@ -140,9 +155,10 @@ class StepInputs:
         fields = self._device
         return Runs(fields.single_runs[: shape.tokens], fields.longer_runs[: shape.tokens] if shape.has_runs else None)
 
-    def samples(self, count: int) -> tuple[Tensor, Tensor]:
-        """The rows that sample, and the index of each one's last token."""
-        return self._device.sample_rows[:count], self._device.sample_tokens[:count]
+    def samples(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For each line of logits: its row, the index of its token, and how many drafts it is ahead."""
+        fields = self._device
+        return fields.sample_rows[:count], fields.sample_tokens[:count], fields.sample_ahead[:count]
 
     def _send_changes(self, places: Places, words: Words) -> None:
         if len(words) > CARRIED_CHANGES:
@@ -153,10 +169,24 @@ class StepInputs:
             _fill(self._host.changed_places, places.view(np.int32))
             _fill(self._host.changed_words, words)
 
+    def _plan_runs(self, starts: Ints, layout: Layout, has_runs: bool) -> bool:
+        """And the single tokens beside them, for which it returns the same as `_plan_singles`."""
+        host, rows, counts, lengths = self._host, layout.rows, layout.counts, layout.lengths
+        single = counts == 1
+        if self._is_recurrent:
+            runs = np.array([starts, rows, counts]).T
+            _fill(host.single_runs, runs[single])
+            _fill(host.longer_runs, runs[~single])
+        if has_runs:
+            run = ~single
+            _fill(host.prefill_items, self._planner.plan_runs(starts[run], rows[run], counts[run], lengths[run]))
+            starts, rows, lengths = starts[single], rows[single], lengths[single]
+        return len(rows) > 0 and self._plan_singles(starts, rows, lengths)
+
     def _plan_singles(self, tokens: Ints, rows: Ints, lengths: Ints) -> bool:
         """Returns whether any of them read a prefix together."""
         prefixes = []
-        if self.shares_prefixes:
+        if self._shares_prefixes:
             table = self._rows.host_page_tables[0]
             prefixes = shared_prefixes(table, self._rows.page_size, rows, lengths, self._planner.alignment)
         plan = self._planner.plan_singles(tokens, rows, np.minimum(lengths, self._widest_window), prefixes)

@@ -44,7 +44,7 @@ class KVStore:
             self._swap_space = block.view(torch.int32).view(slots, len(self._words), -1)
 
     def fill_out(self) -> None:
-        del self.caches, self.states, self._words
+        del self.memory, self.caches, self.states, self._words
         torch.cuda.empty_cache()
         self._allocate(self._sizes.pages)
 
@@ -55,7 +55,10 @@ class KVStore:
         setup, grouping = self._setup, self._setup.grouping
         parts, kv_heads, lanes = setup.heads.cached
         shape = (grouping.depth, parts, pages + 1, kv_heads, self._sizes.page_size, lanes)
-        memory = torch.empty(shape, dtype=setup.cache_dtype, device=setup.device)
+        # A drafter that starts within a sliding window reads positions that it has not written.
+        is_read_early = setup.host_groups and all(group.window for group in setup.host_groups)
+        make = torch.zeros if is_read_early else torch.empty
+        self.memory = memory = make(shape, dtype=setup.cache_dtype, device=setup.device)
         self._words = memory.view(parts * len(memory), pages + 1, -1).view(torch.int32)
         self.caches = {
             layer: PagedKV(

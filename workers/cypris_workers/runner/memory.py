@@ -3,10 +3,12 @@
 Scratch is reserved at the sizes given here, so it only has to be enough. `make test-gpu` checks that it is.
 """
 
+from typing import NamedTuple
+
 from cypris_kernels.packed.gpu import UNPACKED_AT_ONCE, most_launches
 from cypris_kernels.packed.layout import Packed
 from cypris_proto.config import EngineConfig
-from cypris_proto.description import Buffer, MemoryNeeds, Sizes
+from cypris_proto.description import Buffer, MemoryNeeds, Sizes, most_lines
 from cypris_proto.sampling import MAX_BANS, MAX_LOGIT_BIASES
 from cypris_workers.grammars.messages import mask_words
 from cypris_workers.layers.placement import Placement
@@ -28,28 +30,40 @@ TABLE_CHANGES = 16 * MIB
 COMMUNICATOR = 384 * MIB  # NCCL's buffers. An estimate, which a real start corrects by measuring what is free.
 
 
-def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig) -> MemoryNeeds:
-    config, on_gpu, vocab = setup.config, setup.device.type == "cuda", setup.config.vocab_size
-    buffers = {"activations": _forward_scratch(setup) + Buffer(per_step_token=config.hidden * setup.dtype.itemsize)}
+class Addition(NamedTuple):
+    """What adapters or a drafter take."""
+
+    name: str
+    kept: Buffer = Buffer()
+    scratch: Buffer = Buffer()  # It is part of the setup's costs.
+    per_cached_token: int = 0
+    launches: int = 0  # In all its graphs.
+
+
+def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig, additions: list[Addition]) -> MemoryNeeds:
+    config, on_gpu, vocab = setup.config, setup.device.type == "cuda", setup.vocabulary
+    buffers = {"activations": forward_scratch(setup) + Buffer(per_step_token=config.hidden * setup.dtype.itemsize)}
     if setup.peers.is_last:
-        # The logits; then the penalties' counts, the biases and the chains.
+        # The logits and a grammar's mask; then the penalties' counts, the biases and the chains.
         tables = 4 * vocab + 8 * MAX_LOGIT_BIASES + chain_bytes(vocab)
-        kept = Buffer(per_sampling_row=vocab * setup.dtype.itemsize, per_row=tables)
+        kept = Buffer(per_sampling_row=vocab * setup.dtype.itemsize + 4 * mask_words(vocab), per_row=tables)
         buffers["logits and sampler"] = kept + _sampling_scratch(setup) + _scoring_scratch(setup) + _mask_scratch(setup)
     buffers["request rows"] = Buffer(
         fixed=TABLE_CHANGES,
         per_position=config.angle_bytes,
         per_row_position=4 + -(-len(setup.grouping.groups) // 4),  # The token; an entry per page of 16 or more.
     )
+    buffers |= {addition.name: addition.kept for addition in additions if addition.kept != Buffer()}
     if setup.graphs:
-        buffers["graphs"] = Buffer(GRAPHS + PER_LAUNCH * _captured_launches(setup, placement, engine))
+        launches = captured_launches(setup, placement, engine) + sum(addition.launches for addition in additions)
+        buffers["graphs"] = Buffer(GRAPHS + PER_LAUNCH * launches)
     buffers["runtime"] = Buffer(RUNTIME[setup.device.type])
     communicators = (setup.peers.width > 1) + (setup.peers.stages > 1) if setup.peers.links.nccl else 0
     return MemoryNeeds(
         weights=placement.device_bytes,
         context=CUDA_CONTEXT + COMMUNICATOR * communicators if on_gpu else 0,
         buffers=buffers,
-        per_cached_token=token_bytes(setup),
+        per_cached_token=token_bytes(setup) + sum(addition.per_cached_token for addition in additions),
         offloaded=placement.host_bytes,
         offloadable=placement.movable_bytes if on_gpu else 0,
         staging=placement.most_staging_bytes if on_gpu else 0,
@@ -59,29 +73,31 @@ def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig) -> Me
 
 def scratch_bytes(setup: Setup, sizes: Sizes) -> tuple[int, int]:
     """What the graphs need while they run, and what the rest of a step does."""
-    replayed, rest = _forward_scratch(setup), Buffer(TABLE_CHANGES)
+    replayed, rest = forward_scratch(setup), Buffer(TABLE_CHANGES)
     if setup.peers.is_last:
         replayed, rest = replayed + _sampling_scratch(setup), rest + _scoring_scratch(setup) + _mask_scratch(setup)
-    inside, outside = (part.size(sizes.step_tokens, sizes.rows, sizes.max_model_len) for part in (replayed, rest))
+    chosen = sizes.step_tokens, sizes.rows, sizes.max_model_len, sizes.drafts
+    inside, outside = replayed.size(*chosen), rest.size(*chosen)
     return (inside, outside) if setup.graphs else (0, inside + outside)
 
 
-def _captured_launches(setup: Setup, placement: Placement, engine: EngineConfig) -> int:
-    """Over all forward graphs. Off Hopper, a packed product of many tokens takes several for each of its pieces."""
+def captured_launches(setup: Setup, placement: Placement, engine: EngineConfig, more: int = 0) -> int:
+    """Over all forward graphs, with `more` in each. Off Hopper, a large packed product takes several a piece."""
+    tokens = engine.step_tokens("cuda")
     exchanges, half = 2 * (setup.peers.width > 1), setup.dtype.itemsize == 2
-    others = (LAUNCHES_BESIDE_PRODUCTS + exchanges) * len(setup.share.layers) + setup.costs.launches
+    others = (LAUNCHES_BESIDE_PRODUCTS + exchanges) * len(setup.share.layers) + setup.costs.launches + more
     launches = sum(
         others
         + sum(
             most_launches(size, weight, half) if isinstance(weight, Packed) else 1 for weight in placement.trunk_weights
         )
-        for buckets in step_buckets(engine.step_tokens("cuda"), engine.rows)
+        for buckets in step_buckets(tokens, most_lines(tokens, engine.rows, engine.speculation.drafts))
         for size in buckets.sizes
     )
     return 2 * launches if setup.grouping.shares_prefixes else launches  # With and without shared prefixes.
 
 
-def _forward_scratch(setup: Setup) -> Buffer:
+def forward_scratch(setup: Setup) -> Buffer:
     heads, element = setup.heads, setup.dtype.itemsize
     neurons = len(setup.share.part_of(setup.config.mlp_width))
     widest_block = max(3 * neurons, (3 * heads.query + 2 * heads.kv) * heads.size)
@@ -92,15 +108,15 @@ def _forward_scratch(setup: Setup) -> Buffer:
 
 def _sampling_scratch(setup: Setup) -> Buffer:
     """The logits in parts and joined; then the scores, and a spare line for the chains or the truncation."""
-    return Buffer(per_sampling_row=max(setup.config.vocab_size, MAX_BANS) * max(8, 3 * setup.dtype.itemsize))
+    return Buffer(per_sampling_row=max(setup.vocabulary, MAX_BANS) * max(8, 3 * setup.dtype.itemsize))
 
 
 def _mask_scratch(setup: Setup) -> Buffer:
     """Grammars' masks on their way into the chains' table, with their rows."""
-    return Buffer(per_sampling_row=4 * mask_words(setup.config.vocab_size) + 8)
+    return Buffer(per_sampling_row=4 * mask_words(setup.vocabulary) + 8)
 
 
 def _scoring_scratch(setup: Setup) -> Buffer:
     """The last block and the head run again for prompts' scores, on a few lines at a time."""
-    line = setup.config.vocab_size * (3 * setup.dtype.itemsize + 8) + _forward_scratch(setup).per_step_token
+    line = setup.vocabulary * (3 * setup.dtype.itemsize + 8) + forward_scratch(setup).per_step_token
     return Buffer(LINES_AT_ONCE * line)

@@ -19,7 +19,7 @@ class Rows:
         self.page_tables = Table((groups, self.count, most_pages))
         self.tables = [self.tokens, self.lengths, self.page_tables]
         self.host_page_tables = np.zeros(self.page_tables.shape, np.int32)
-        # The host's bound on `lengths` after all queued steps. It is exact while a row reads known tokens.
+        # The least that the last queued step computes up to. It is exact unless drafts were under way before it.
         self.length_bounds = np.zeros(self.count, np.int32)
 
     def apply(self, step: Step) -> None:
@@ -33,4 +33,6 @@ class Rows:
             index = np.ravel_multi_index(where, self.page_tables.shape)
             self.host_page_tables.flat[index] = pages
             self.page_tables.scatter(index, pages)
+        if step.least_lengths:
+            self.length_bounds[step.rows] = step.least_lengths
         self.length_bounds[step.rows] += np.array(step.counts, np.int32)

@@ -2,24 +2,28 @@
 
 from array import array
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from cypris_kernels import cpu
 from cypris_kernels.compiling import compiling_only
 from cypris_proto.description import Sizes
 from cypris_proto.sampling import Sampling
 from cypris_proto.worker_messages import NewRow, Prepare, Prepared, Step, StepResult
+from cypris_workers.adapters.bank import AdapterBank
 from cypris_workers.layers.attention import Batch
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.progress import progress_bar
 from cypris_workers.runner.buckets import Buckets, step_buckets
 from cypris_workers.runner.feedback import Feedback
-from cypris_workers.runner.graphs import Graphs, reserve_scratch
+from cypris_workers.runner.graphs import Graphs, Job, reserve_scratch
 from cypris_workers.runner.inputs import ForwardShape, StepInputs
 from cypris_workers.runner.kv_store import KVStore
+from cypris_workers.runner.layout import layout_of
 from cypris_workers.runner.memory import scratch_bytes
 from cypris_workers.runner.outputs import Outputs, PendingOutputs
 from cypris_workers.runner.rows import Rows
@@ -27,11 +31,13 @@ from cypris_workers.runner.scores import LINES_AT_ONCE
 from cypris_workers.runner.setup import Setup
 from cypris_workers.runner.tables import Block
 from cypris_workers.runner.transfer import reserve_pinned
+from cypris_workers.speculation.drafter import Drafter, Host
 
 
 class SampleShape(NamedTuple):
     lines: int
     chained: bool  # Whether any of them has a chain of samplers.
+    adapted: bool
 
 
 @dataclass(frozen=True)
@@ -46,21 +52,29 @@ class PendingResult:
 
 
 class Runner:
-    def __init__(self, model: Model, setup: Setup, sizes: Sizes) -> None:
+    def __init__(
+        self, model: Model, setup: Setup, sizes: Sizes, bank: AdapterBank | None, drafter: Drafter | None
+    ) -> None:
         config, peers, device = setup.config, setup.peers, setup.device
         self._model, self._setup, self._sizes, self._peers = model, setup, sizes, peers
-        self._on_gpu = device.type == "cuda"
+        self._bank, self._drafter, self._on_gpu = bank, drafter, device.type == "cuda"
         self._rows = Rows(sizes, len(setup.grouping.groups))
         self._outputs = Outputs(setup, self._rows, self._logits, sizes.lines) if peers.is_last else None
         self._feedback = Feedback(peers, self._rows) if peers.is_first and not peers.is_last else None
-        block = Block(self._rows.tables + (self._outputs.tables if self._outputs else []), device)
+        if bank:
+            bank.allocate(sizes, device)
+        block = Block([table for part in (self._rows, self._outputs, bank) if part for table in part.tables], device)
         self.kv_store = KVStore(setup, sizes, self._rows.page_tables.device)
         model.prepare(sizes.max_model_len, device, setup.dtype)
         self._angles = config.angle_tables(sizes.max_model_len, device)
         self._inputs = StepInputs(sizes, setup.heads, setup.grouping, self._rows, block)
         self._hidden = torch.zeros(sizes.step_tokens, config.hidden, dtype=setup.dtype, device=device)
-        self._token_buckets, self._sequence_buckets = step_buckets(sizes.step_tokens, sizes.rows)
-        self._graphs = Graphs()
+        self._token_buckets, self._sequence_buckets = step_buckets(sizes.step_tokens, sizes.lines)
+        self._graphs, self._kv_stores = Graphs(), [self.kv_store]
+        if drafter:
+            assert self._outputs
+            drafter.allocate(Host(sizes, self._rows, block, self._outputs, self._graphs))
+            self._kv_stores += [drafter.kv_store] if drafter.kv_store else []
 
     @torch.inference_mode()
     def run(self, step: Step) -> PendingResult:
@@ -70,13 +84,13 @@ class Runner:
                 self._outputs.await_feeding(step)
             self._peers.receive(self._hidden[: shape.tokens])
         buckets = self._token_buckets if shape.has_runs else self._sequence_buckets
-        self._graphs.run(self._forward, shape._replace(tokens=self._pad(shape.tokens, buckets)))
+        self._graphs.run(self._forward, shape._replace(tokens=buckets.pad(shape.tokens, self._setup.device)))
         outputs = done = None
         if self._outputs:
-            if samples := sum(step.samples):
+            if samples := sum(step.samples) + sum(step.drafts):
                 self._outputs.masks.fill(step)
-                lines = self._pad(samples, self._sequence_buckets)
-                self._graphs.run(self._sample, SampleShape(lines, self._outputs.needs_chains(step)))
+                lines = self._sequence_buckets.pad(samples, self._setup.device)
+                self._graphs.run(self._sample, SampleShape(lines, self._outputs.needs_chains(step), shape.adapted))
             outputs = self._outputs.finish(step, self._hidden)
         else:
             self._peers.send_on(self._hidden[: shape.tokens])
@@ -91,6 +105,10 @@ class Runner:
         if self._outputs and not self._peers.index:
             self._outputs.matchers.prepare(order, report)
 
+    def allocate_swap_space(self) -> None:
+        for store in self._kv_stores:
+            store.allocate_swap_space()
+
     @torch.inference_mode()
     def compile_kernels(self) -> None:
         """Go through every shape, so that nothing compiles or loads later. The weights' values do not matter."""
@@ -104,12 +122,15 @@ class Runner:
                 function(shape)
                 advance(1)
             for lines in Buckets(min(LINES_AT_ONCE, len(self._hidden))).sizes if self._outputs else ():
-                self._model.logits(self._hidden[:lines].clone())
+                self._logits(self._hidden[:lines].clone(), None)
+                if self._bank:
+                    self._logits(self._hidden[:lines].clone(), self._inputs.samples(1)[0].repeat(lines))
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Before any step, on all ranks at once. No other thread may use the device meanwhile."""
-        self.kv_store.fill_out()
+        for store in self._kv_stores:
+            store.fill_out()
         if self._on_gpu:
             reserve_pinned(max(2**17, 16 * self._rows.tokens.shape[1]))  # The inputs, or the changes for one prompt.
             in_graphs, outside = scratch_bytes(self._setup, self._sizes)
@@ -119,14 +140,19 @@ class Runner:
         self.run(self._trial_step()).wait()
 
     def _take_in(self, step: Step) -> ForwardShape:
-        if step.swaps:
-            self.kv_store.swap(step.swaps)
+        for store in self._kv_stores if step.swaps else ():
+            store.swap(step.swaps)
         self._rows.apply(step)
         if self._feedback:
             self._feedback.collect(step)
         if self._outputs and step.new_rows:
             self._outputs.add(step.new_rows)
-        return self._inputs.upload(step)
+        adapted = bool(self._bank and self._bank.take_in(step))
+        if self._drafter and self._outputs:  # Its first pass, if it makes one, carries the tables' changes.
+            self._drafter.draft(step)
+            self._outputs.note_drafts(step)
+        shape = self._inputs.upload(layout_of(step, self._rows))
+        return shape._replace(adapted=True) if adapted else shape
 
     def _capture_graphs(self, scratch: int) -> None:
         with progress_bar("Capturing graphs", len(jobs := self._every_shape())) as advance:
@@ -139,37 +165,39 @@ class Runner:
                 self._graphs.capture(function, shape)
                 advance(1)
 
-    def _every_shape(self) -> list[tuple[Callable[[Any], None], object]]:
+    def _every_shape(self) -> list[Job]:
         """Sampling comes first, since the chains' kernel takes the longest to compile."""
-        jobs: list[tuple[Callable[[Any], None], object]] = [
-            (self._sample, SampleShape(size, chained))
+        adaptations = sorted({False, bool(self._bank)})
+        jobs: list[Job] = [
+            (self._sample, SampleShape(size, chained, adapted))
             for size in reversed(self._sequence_buckets.sizes)
             for chained in (True, False)
+            for adapted in adaptations
             if self._outputs
         ]
-        return jobs + [
-            (self._forward, ForwardShape(size, has_runs, has_prefixes))
-            for has_runs, buckets in ((True, self._token_buckets), (False, self._sequence_buckets))
-            for size in reversed(buckets.sizes)
-            for has_prefixes in sorted({False, self._inputs.shares_prefixes})
-        ]
-
-    def _pad(self, size: int, buckets: Buckets) -> int:
-        return buckets.fit(size) if self._on_gpu else size
+        for shape in self._inputs.every_shape(self._token_buckets, self._sequence_buckets):
+            jobs += [(self._forward, shape._replace(adapted=adapted)) for adapted in adaptations]
+        return jobs + (self._drafter.every_shape() if self._drafter else [])
 
     def _forward(self, shape: ForwardShape) -> None:
         token_ids, tokens = self._inputs.advance(shape.tokens)
         work, runs, store = self._inputs.work(shape), self._inputs.runs(shape), self.kv_store
-        batch = Batch(token_ids, tokens, work, store.caches, self._angles, store.states, runs)
-        self._model.forward(batch, self._hidden[: shape.tokens])
+        hidden, layers = self._hidden[: shape.tokens], self._drafter.taps if self._drafter else ()
+        tapped = hidden.new_empty(shape.tokens, len(layers), hidden.shape[1])
+        taps = tuple((layer, tapped[:, index]) for index, layer in enumerate(layers))
+        batch = Batch(token_ids, tokens, work, store.caches, self._angles, store.states, runs, taps)
+        with self._bank.applied(tokens.rows, tokens.positions) if self._bank and shape.adapted else nullcontext():
+            self._model.forward(batch, hidden)
+        if self._drafter and taps:
+            self._drafter.keep(tapped.flatten(1), tokens)
 
     def _sample(self, shape: SampleShape) -> None:
         assert self._outputs
-        rows, last_tokens = self._inputs.samples(shape.lines)
-        self._outputs.sample(self._hidden[last_tokens], rows, shape.chained)
+        rows, tokens, ahead = self._inputs.samples(shape.lines)
+        self._outputs.sample(self._hidden[tokens], rows, shape.chained, ahead if self._drafter else None, shape.adapted)
 
-    def _logits(self, stream: torch.Tensor, rows: torch.Tensor | None = None) -> torch.Tensor:
-        return self._model.logits(stream)
+    def _logits(self, stream: Tensor, rows: Tensor | None) -> Tensor:
+        return self._bank.logits(self._model, stream, rows) if self._bank else self._model.logits(stream)
 
     def _trial_step(self) -> Step:
         """A short request on the padding page that takes the optional paths around the graphs."""

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from cypris_kernels.attention.tiles import Heads
+from cypris_proto.description import LayerGroup
 from cypris_workers.layers.costs import Costs
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import Share, stage_layers
-from cypris_workers.runner.grouping import Grouping, group_layers
+from cypris_workers.runner.grouping import Grouping, group_layers, lodge_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Setup:
     graphs: bool
     costs: Costs
     extra_tokens: int = 0  # That adapters may add.
+    host_groups: list[LayerGroup] | None = None  # The model's, if this is its drafter.
 
     @property
     def vocabulary(self) -> int:
@@ -33,6 +35,8 @@ class Setup:
 
     @property
     def grouping(self) -> Grouping:
+        if self.host_groups:
+            return lodge_layers(len(self.config.windows), self.host_groups)
         return group_layers(self.config, stage_layers(len(self.config.windows), self.peers), self.peers.stage)
 
     @property

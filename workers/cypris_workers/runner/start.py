@@ -9,9 +9,9 @@ from cypris_workers.runner.runner import Runner
 
 def load_runner(loader: Loader, sizes: Sizes) -> Runner:
     """Exchanges nothing with other ranks, so each takes as long as its disk and its compiler need."""
-    runner = Runner(loader.allocate(), loader.setup, sizes)
+    runner = Runner(loader.allocate(), loader.setup, sizes, loader.bank, loader.drafter)
     with ThreadPoolExecutor(2) as background:  # They wait on the disk and the bus, and compiling on one core.
-        jobs = [background.submit(job) for job in (loader.fill, runner.kv_store.allocate_swap_space)]
+        jobs = [background.submit(job) for job in (loader.fill, runner.allocate_swap_space)]
         runner.compile_kernels()
         for job in jobs:
             job.result()
