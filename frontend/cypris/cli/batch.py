@@ -1,6 +1,7 @@
 """`cypris run-batch`."""
 
 import argparse
+from functools import partial
 
 from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options
 from cypris.cli.flags import read_group
@@ -18,6 +19,5 @@ def run_batch(parser: argparse.ArgumentParser, words: list[str]) -> int:
     from cypris.offline.batch import run
     from cypris.offline.engine import LocalEngine
 
-    return run.run_batch(
-        options, model, lambda: LocalEngine(level, model, engine, parallel), loud=level in ("debug", "info")
-    )
+    start = partial(LocalEngine, level, model, engine, parallel)
+    return run.run_batch(options, model, start, loud=level in ("debug", "info"), adapters=engine.adapters)
