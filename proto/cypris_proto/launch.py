@@ -103,3 +103,12 @@ class CheckpointLaunch(Launch, frozen=True):
     shape: str
     folder: str
     weight_format: str
+
+
+class AdaptersLaunch(Launch, frozen=True):
+    """Write random LoRA adapters for benchmarks."""
+
+    shape: str
+    folder: str
+    count: int
+    rank: int
