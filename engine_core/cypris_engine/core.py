@@ -13,12 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 import zmq
 
 from cypris_engine.frontends import Asker, ChangeError, Frontends
-from cypris_engine.keyed import KeyedGenerations
 from cypris_engine.metrics import THROUGHPUT_SECONDS, Metrics
 from cypris_engine.node import Source, WorkerError
+from cypris_engine.records import Records
 from cypris_engine.serving import Serving
 from cypris_engine.start import start_model, started_workers
-from cypris_engine.stored import StoredResponses
 from cypris_proto import engine_messages as messages
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import EngineLaunch
@@ -34,8 +33,7 @@ class Core:
     def __init__(self, launch: EngineLaunch, frontends: Frontends) -> None:
         self._launch, self._frontends = launch, frontends
         self._metrics = Metrics(launch.engine)
-        self._keyed = KeyedGenerations()
-        self._stored = StoredResponses()
+        self._records = Records(frontends, self._metrics)
         self._adapter_ids = itertools.count(1)
         self._workers = contextlib.ExitStack()
         self._serving: Serving | None = None
@@ -93,7 +91,7 @@ class Core:
         return ready
 
     def _handle(self, frontend: bytes, message: messages.ToEngine) -> None:
-        serving, send = self._serving, self._frontends.send
+        serving = self._serving
         match message:
             case messages.Submit(request):
                 if serving:
@@ -104,39 +102,18 @@ class Core:
                 if serving:
                     for request_id in ids:
                         serving.abort(frontend, request_id, reason)
-            case messages.Ended():
-                self._metrics.record_end(message)
-            case messages.KeyNote():
-                self._keyed.post(frontend, message, time.monotonic())
-            case messages.KeyAbort(key):
-                if found := self._keyed.find(key, time.monotonic()):
-                    send(found.frontend, messages.Interrupt(found.note.id))
             case messages.Hello(messages.PROTOCOL_VERSION):
                 self._frontends.greet(frontend, serving.welcome() if serving else messages.NoModel(self._absence))
             case messages.Hello(version):
                 theirs = f"the engine speaks protocol {messages.PROTOCOL_VERSION} and this frontend {version}"
-                send(frontend, messages.Goodbye(f"{theirs}: run the same release of Cypris on both"))
+                self._frontends.send(frontend, messages.Goodbye(f"{theirs}: run the same release of Cypris on both"))
             case messages.Admin(admin_id, change):
                 try:
                     self._change(Asker(frontend, admin_id), change)
                 except ChangeError as error:
                     self._frontends.conclude(Asker(frontend, admin_id), error)
             case _:
-                send(frontend, messages.Reply(self._answer(message)))
-
-    def _answer(self, query: messages.Query) -> bytes:
-        match query:
-            case messages.MetricsQuery():
-                return self._metrics.exposition()
-            case messages.KeyQuery(key):
-                found = self._keyed.find(key, time.monotonic())
-                return found.note.text if found else b""
-            case messages.StorePut():
-                return query.key if self._stored.put(query) else b""
-            case messages.StoreQuery(key, part):
-                return self._stored.read(key, part)
-            case messages.StoreDelete(key):
-                return key if self._stored.delete(key) else b""
+                self._records.handle(frontend, message)
 
     def _change(self, asker: Asker, change: messages.Change) -> None:
         if self._switch:

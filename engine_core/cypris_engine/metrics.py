@@ -94,9 +94,8 @@ class Metrics(Collector):
         self._window = (now, self._counts())
         new, levels = self._window[1] - before, self._levels()
         self._rates = (new["prompt"] / seconds, new["generated"] / seconds)
-        drafts = (
-            f", {new['accepted'] / drafted:.0%} of {drafted} drafts accepted" if (drafted := new["drafted"]) else ""
-        )
+        drafted = new["drafted"]
+        drafts = f", {new['accepted'] / drafted:.0%} of {drafted} drafts accepted" if drafted else ""
         if any(self._rates) and not self._config.disable_log_stats:
             log.info(
                 "%.0f prompt and %.0f output tokens/s, %d running, %d waiting, KV cache %.0f%% used%s",

@@ -1,12 +1,14 @@
 """Ranks on real Ray clusters, which keep to this machine's loopback."""
 
 import contextlib
+import os
 import secrets
 import sys
 
 import openai
 import pytest
 
+from tests.support.adapters import write_lora
 from tests.support.server import (
     ENDLESS,
     Server,
@@ -61,10 +63,21 @@ def test_two_nodes_serve_like_one_rank_and_the_loss_of_one_is_named(tiny, one_ra
             )
             assert (service.process.wait(15), "Traceback" in service.log) == (1, False)
 
-        # Found without its address, with a relative path, and with a stage that spans the nodes.
+        # Found without its address, with relative paths, and with a stage that spans the nodes.
         found = driver | {"RAY_ADDRESS": "", "RAY_TMPDIR": str(head.temporary)}
-        with Server("run", tiny.name, "-tp", 3, "--rank-timeout", 5, *RAY, cwd=tiny.parent, **found) as server:
+        write_lora(tmp_path / "lora", tiny)
+        flags = (
+            "-tp",
+            3,
+            "--rank-timeout",
+            5,
+            "--lora-modules",
+            f"a={os.path.relpath(tmp_path / 'lora', tiny.parent)}",
+        )
+        with Server("run", tiny.name, *flags, *RAY, cwd=tiny.parent, **found) as server:
             assert greedy(server) == one_ranks_tokens
+            server.model = "a"
+            assert greedy(server) != one_ranks_tokens
             trigger.touch()
             with pytest.raises(openai.APIError, match="rank 1 on node first stalled in a step: it is stuck in sleep"):
                 greedy(server)
