@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from tokenizers import Tokenizer
 
+from tests.support.adapters import write_soft_prompt
 from tests.support.models import VOCAB, edit_json, write_tiny_model
 from tests.support.scripted import TEMPLATE, saying
 from tests.support.server import Server, eventually
@@ -255,3 +256,21 @@ def test_without_a_template_it_completes_and_markup_stays_text_and_a_lost_server
     expect(page.get_by_role("alert")).to_have_text(re.compile("shutting down|engine has stopped"))
     send(page, "Hello")
     expect(page.get_by_role("alert")).to_have_text("The server cannot be reached.")
+
+
+def test_an_adapter_can_be_chosen_while_it_is_loaded(tiny, tmp_path, visit):
+    write_soft_prompt(tmp_path, tiny)
+    flags = ("--api-keys", KEY, "--admin-key", "admin", "--root-path", "/llm", "--max-model-len", "106")
+    with Server("run", tiny, *flags, "--prompt-adapters", f"soft={tmp_path}") as server:
+        page = visit(server)
+        choice = page.get_by_label("Model or adapter")
+        assert "model" not in send(page, "Hi")
+        page.get_by_text("Clear").click()
+        choice.select_option("soft")
+        expect(page.locator("#model-context")).to_have_text("100 tokens of context")
+        assert send(page, "Hi")["model"] == "soft"
+        expect(page.get_by_role("alert")).to_be_hidden()
+        unload = "/v1/soft_prompt/unload?soft_prompt_name=soft"
+        assert server.send(unload, headers={"x-api-key": "admin"}, method="DELETE")[0] == 200
+        send(page, "Again")
+        expect(page.get_by_role("alert")).to_contain_text("'soft' is not served here")

@@ -25,6 +25,7 @@ from cypris.offline.prompts import (
 )
 from cypris.openai.schema import CompletionBody
 from cypris.served_model import ServedModel
+from cypris_proto.adapters import Adapter
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -158,14 +159,23 @@ class LLM:
         guide: Any = None,
     ) -> list[Answer]:
         self._engine.require_alive()
-        settings = _settings(self.get_default_sampling_params() if params is None else params, len(inputs), guide)
+        settings = functools.partial(_settings, params, guide, self._engine.catalog.base.sampling_defaults)
         return self._orders.answer(noun, inputs, read, settings, list_wishes(*adapters, len(inputs)), shown)
 
 
-def _settings(params: Params, count: int, guide: Any) -> Iterator[Settings]:
+def _settings(
+    params: Params, guide: Any, defaults: dict[str, float], adapters: list[Adapter | None]
+) -> Iterator[Settings]:
+    """For each prompt. Without `params`, its adapter's defaults apply, or else the model's."""
+
     def settings(each: SamplingParams) -> Settings:
         return completion_body(with_guided_options(each, guide) if guide else each), each.detokenize
 
+    count = len(adapters)
+    if params is None:
+        usual = settings(SamplingParams(**defaults))
+        texts = (adapter and adapter.description.text for adapter in adapters)
+        return (settings(SamplingParams(**text.sampling_defaults)) if text else usual for text in texts)
     if isinstance(params, SamplingParams):
         return itertools.repeat(settings(params), count)
     if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):

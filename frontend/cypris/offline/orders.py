@@ -52,7 +52,7 @@ class Orders:
         noun: str,
         inputs: list[Any],
         read: Reader,
-        settings: Iterable[Settings],
+        settings: Callable[[list[Adapter | None]], Iterable[Settings]],
         wishes: list[Wish | None],
         shown: bool,
     ) -> list[Answer]:
@@ -60,7 +60,7 @@ class Orders:
         answers: dict[int, Answer] = {}
         with self._adapters.held(wishes) as adapters:
             with Progress(len(inputs), f"{noun}s read", shown=shown, only_if_slow=True) as progress:
-                for given, adapter, own in zip(inputs, adapters, settings, strict=True):
+                for given, adapter, own in zip(inputs, adapters, settings(adapters), strict=True):
                     orders.append(self._order(f"{noun} {len(orders)}", given, read, adapter, *own))
                     progress.done += 1
                     progress.draw()

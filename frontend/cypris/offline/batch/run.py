@@ -24,7 +24,6 @@ from cypris_proto.config import AdapterConfig, BatchConfig, ModelConfig
 from cypris_proto.errors import StartupError
 
 MOST_NAMED = 10  # Failed lines, and unknown fields, in the log.
-NO_ADAPTERS = AdapterConfig()
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ def run_batch(
     model: ModelConfig,
     start_engine: Callable[[], LocalEngine],
     loud: bool,
-    adapters: AdapterConfig = NO_ADAPTERS,
+    adapters: AdapterConfig,
 ) -> int:
     """Returns the exit status: 0 when every line has its result, unless all of them are errors."""
     try:
