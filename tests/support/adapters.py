@@ -37,8 +37,9 @@ def write_lora_with_tokens(folder, base, seed=2, **options):
 
 
 def write_soft_prompt(folder, base, virtual_tokens=6, seed=3):
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=virtual_tokens)
-    return write_adapter(folder, base, config, seed)
+    width = (model := _copy_of(base)).get_input_embeddings().embedding_dim
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=virtual_tokens, token_dim=width)
+    return _write(folder, model, config, seed)
 
 
 def write_adapter(folder, base, config, seed):

@@ -110,8 +110,8 @@ class LoraReader:
             raise StartupError(f"{cause}: this one has no {some(absent)}")
         if strays:
             raise StartupError(
-                f"it adapts {some(strays)}, but only linear layers can be adapted, and no routed experts, routers or "
-                "kv_b_proj"
+                f"it adapts {some(strays)}, but only linear layers can be adapted, and no routed experts, routers, "
+                "experts' gates or kv_b_proj"
             )
 
     def _saved_rows(
