@@ -147,6 +147,13 @@ def test_the_root_path_may_be_stripped_or_not(send, prefix):
     assert send("GET", prefix + "/health", headers={"x-api-key": ""})[0] == 200
 
 
+@pytest.mark.parametrize("prefix", ["", "/api"])
+def test_an_admin_route_needs_the_admin_key(send, prefix):
+    body = {"lora_name": "a", "lora_path": "/no/such"}
+    ours, boss = (send("POST", f"{prefix}/v1/load_lora_adapter", body, {"x-api-key": key}) for key in ("0123", "boss"))
+    assert (ours[0], boss[0]) == (401, 400) and "--enable-lora" in boss[2]["message"]
+
+
 def test_the_bare_root_path_leads_to_the_page(send):
     for query in ("", "?a=%20"):
         status, headers, _ = send("GET", f"/api{query}", headers={"x-api-key": ""})

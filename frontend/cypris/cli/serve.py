@@ -13,8 +13,9 @@ from cypris.cli.engine_options import (
     pass_over_engine_flags,
     read_engine_options,
 )
-from cypris.cli.flags import Flag, add_flags, flags_of, normalize, read_group
+from cypris.cli.flags import Flag, flags_of, read_group
 from cypris.cli.legacy import FOREIGN, add_legacy_flags
+from cypris.cli.words import add_flags, normalize
 from cypris.spelling import did_you_mean
 from cypris_proto.config import FileConfig, HttpConfig, LinkConfig, LogConfig, ModelConfig, Options
 from cypris_proto.errors import StartupError
