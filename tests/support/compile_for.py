@@ -20,6 +20,9 @@ from cypris_kernels.latent import LatentInputs, store_latents_triton
 from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
 from cypris_kernels.linear.streaming import linear_triton
 from cypris_kernels.linear.tiles import linear_tile
+from cypris_kernels.lora.gpu import add_low_rank_triton
+from cypris_kernels.lora.slots import Site
+from cypris_kernels.lora.tables import adapt_embeddings_triton, replace_logits_triton
 from cypris_kernels.mamba.convolution import convolve_triton
 from cypris_kernels.mamba.scan import selective_scan_triton
 from cypris_kernels.mamba.selection import split_and_norm_triton
@@ -43,6 +46,7 @@ from cypris_proto.sampling import Sampling
 from tests.support.assembly import overwritten_operands
 from tests.support.chains import chain_inputs
 from tests.support.experts import random_experts, random_router
+from tests.support.lora import random_slots, selection_of
 from tests.support.mamba import runs_of, scan_inputs, scan_weights, stale_state
 from tests.support.packed import MXFP4, random_packed
 from tests.support.paged import paged_step
@@ -156,6 +160,16 @@ def launch_sampling():
     accept_triton(ints, ints, history, 4)
 
 
+def launch_lora():
+    for dtype, rank, tokens in [(torch.bfloat16, 16, 32), (torch.bfloat16, 64, 300), (torch.float32, 64, 300)]:
+        selection = selection_of(random_slots([(8, 8)] * 4, [(rank,) * 4], dtype, extra=256), [0] * tokens)
+        x = torch.empty(tokens, 4096, dtype=dtype)
+        add_low_rank_triton(x.clone, x, Site(0, 4096, (2048, 1024, 1024)), selection, False)
+        add_low_rank_triton(x.clone, x, Site(0, 4096, (2048, 2048)), selection, True)
+    adapt_embeddings_triton(x, selection.token_slots, 50513, selection)
+    replace_logits_triton(x, x, selection)
+
+
 def launch_everything():
     half = torch.bfloat16
     launch_attention(32, 8, 128, half, 64)
@@ -188,12 +202,13 @@ def launch_everything():
     launch_packed()
     launch_experts()
     launch_mamba()
+    launch_lora()
     launch_sampling()
 
 
 def races_in(kernel):
     """Plain Triton cannot hold a register until the matrix instruction has read it, so that must read none."""
-    if kernel.name in ("_matrix", "_multiply_groups"):
+    if kernel.name in ("_matrix", "_multiply_groups", "_down", "_up"):
         return re.findall(r"wgmma.mma_async[^;]*\}, *\{", kernel.asm.get("ptx", ""))
     return overwritten_operands(kernel) if kernel.name.startswith("_hopper") else []
 

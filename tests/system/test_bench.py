@@ -2,12 +2,17 @@ import json
 import shlex
 import subprocess
 
+import peft
 import pytest
+from transformers import AutoModelForCausalLM
 
+from cypris.bench.workloads import WORKLOADS, scripts
+from cypris_proto.errors import StartupError
+from cypris_workers.adapters.random_loras import write_random_lora
 from cypris_workers.random_checkpoint import write_checkpoint
 from cypris_workers.random_checkpoint.shapes import SHAPES
 from tests.support.loaded import load, open_loader, weights_of
-from tests.support.server import CYPRIS, free_port
+from tests.support.server import CYPRIS, Server, free_port
 
 
 def test_bench_writes_a_checkpoint_then_launches_and_times_a_server(tmp_path):
@@ -23,6 +28,34 @@ def test_bench_writes_a_checkpoint_then_launches_and_times_a_server(tmp_path):
 
     afterwards = subprocess.run(bench, capture_output=True, text=True)
     assert (afterwards.returncode, f"no answer from http://127.0.0.1:{port}" in afterwards.stderr) == (1, True)
+
+
+@pytest.mark.slow
+def test_bench_writes_adapters_and_spreads_its_users_over_them(tmp_path):
+    write_checkpoint("tiny", base := tmp_path / "base", "bf16")
+    modules = subprocess.check_output([*CYPRIS, "bench", "adapters", "tiny", tmp_path, "--count", "3"], text=True)
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "lora-3")
+    assert sum(bool(weight.any()) for name, weight in adapted.named_parameters() if "lora_B" in name) == 2 * 7
+
+    with Server("run", base, "--lora-modules", *modules.split()) as server:
+        bench = [*CYPRIS, "bench", "cpu-batch", "--url", server.url, "--adapters"]
+        assert json.loads(subprocess.check_output([*bench, "2"]))["output_tok_s"] > 0
+        assert (
+            "--adapters is 4, and /v1/models lists 3"
+            in subprocess.run([*bench, "4"], capture_output=True, text=True).stderr
+        )
+
+
+def test_users_take_the_models_in_turn_and_send_the_same_requests():
+    spread, alone = (scripts(WORKLOADS["chat"], models, "chat") for models in (["a", "b", "c"], ["base"]))
+    assert [{body["model"] for body in user} for user in spread[:4]] == [{"a"}, {"b"}, {"c"}, {"a"}]
+    assert [[body | {"model": "base"} for body in user] for user in spread] == alone
+
+
+def test_a_real_adapter_is_never_overwritten(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(StartupError, match="holds other files"):
+        write_random_lora("tiny", tmp_path, 16, 1)
 
 
 @pytest.mark.parametrize("weight_format", ["awq", "q8_0"])

@@ -160,7 +160,7 @@ def test_kobold_and_sillytavern_send_gbnf(server):
 
 
 def test_the_benchmarks_schema_keeps_a_random_model_writing(server):
-    body = scripts(WORKLOADS["chat-schema"], server.model, "seed")[0][0]
+    body = scripts(WORKLOADS["chat-schema"], [server.model], "seed")[0][0]
     _, _, reply = server.send("/v1/completions", body | {"prompt": [5], "stream": False, "max_tokens": 448})
     assert reply["usage"]["completion_tokens"] == 448 and '"active"' in reply["choices"][0]["text"]
 

@@ -58,29 +58,38 @@ class Timing:
     longest_gap: float  # Between two chunks.
 
 
-def run(target: Target, names: list[str], command: str | None) -> None:
+def run(target: Target, names: list[str], command: str | None, adapters: int = 0) -> None:
     with _launched(command, target) if command else contextlib.nullcontext():
         with _explained(target):
-            model = json.loads(asyncio.run(_get(target, "/v1/models")))["data"][0]["id"]
+            models = _choose(json.loads(asyncio.run(_get(target, "/v1/models")))["data"], adapters)
         for name in names:
             if name == INTERRUPTION:
                 with _explained(target):
-                    figures = asyncio.run(_interrupt(target, model))
+                    figures = asyncio.run(_interrupt(target, models))
             elif name == RETURNING:
-                chats = scripts(RETURNING_CHATS, model, name)
+                chats = scripts(RETURNING_CHATS, models, name)
                 figures = {f"{turn}_ttft_ms": _measure(target, chats)["ttft_ms"] for turn in ("first", "returning")}
             else:
                 workload = WORKLOADS[name]
-                _measure(target, scripts(replace(workload, requests_each=1, output=(8, 8)), model, f"warm {name}"))
-                figures = _measure(target, scripts(workload, model, workload.twin or name))
+                _measure(target, scripts(replace(workload, requests_each=1, output=(8, 8)), models, f"warm {name}"))
+                figures = _measure(target, scripts(workload, models, workload.twin or name))
             print(json.dumps({"workload": name, **figures}), flush=True)
 
 
-async def _interrupt(target: Target, model: str) -> dict[str, float]:
+def _choose(listed: list[Body], adapters: int) -> list[str]:
+    """The base model, or so many of its adapters."""
+    if not adapters:
+        return [listed[0]["id"]]
+    if len(names := [model["id"] for model in listed if model.get("parent")]) < adapters:
+        raise StartupError(f"--adapters is {adapters}, and /v1/models lists {len(names)}")
+    return names[:adapters]
+
+
+async def _interrupt(target: Target, models: list[str]) -> dict[str, float]:
     async with target.session() as session:
 
         async def play(workload: Workload, delay: float) -> list[Timing]:
-            users = scripts(workload, model, f"{INTERRUPTION} {delay}")
+            users = scripts(workload, models, f"{INTERRUPTION} {delay}")
             await asyncio.sleep(delay)
             return await asyncio.gather(*(_send(session, target, body) for (body,) in users))
 

@@ -5,6 +5,7 @@ Prompts are token ids and the end token is ignored, so every server does the sam
 
 import random
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Any
 
 TOKEN_IDS = range(300, 30000)
@@ -82,12 +83,12 @@ RETURNING = "returning"
 RETURNING_CHATS = Workload(1, 5, (16384, 16384), (2, 2))
 
 
-def scripts(workload: Workload, model: str, seed: str) -> list[list[Body]]:
-    """The requests that each user sends, one after another."""
+def scripts(workload: Workload, models: list[str], seed: str) -> list[list[Body]]:
+    """The requests that each user sends, one after another. Users take the models in turn."""
     rng = random.Random(seed)
     prefix = rng.choices(TOKEN_IDS, k=workload.shared_prefix)
 
-    def request() -> Body:
+    def request(model: str) -> Body:
         return {
             "model": model,
             "prompt": prefix + rng.choices(TOKEN_IDS, k=rng.randint(*workload.prompt)),
@@ -98,4 +99,4 @@ def scripts(workload: Workload, model: str, seed: str) -> list[list[Body]]:
             **workload.sampling,
         }
 
-    return [[request() for _ in range(workload.requests_each)] for _ in range(workload.users)]
+    return [[request(model) for _ in range(workload.requests_each)] for model in islice(cycle(models), workload.users)]

@@ -44,9 +44,10 @@ def linear_tile(tokens: int, weight: Tensor, gated: bool) -> LinearTile | None:
     if tokens > TOKEN_COUNTS[-1] or weight.element_size() != 2 or inputs % 16:
         return None
     product = Product(next(count for count in TOKEN_COUNTS if count >= tokens), outputs, inputs, gated)
-    if (measured := tile_table.measured(product.key)) is None:
-        return default_tile(product)
-    return LinearTile(product.tokens, *measured) if measured else None
+    for each in (product, product._replace(gated=True)):  # With adapters, the gate comes after the product.
+        if (measured := tile_table.measured(each.key)) is not None:
+            return LinearTile(product.tokens, *measured) if measured else None
+    return default_tile(product)
 
 
 def default_tile(product: Product) -> LinearTile | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 GRAIN = 16  # Ranks are padded to multiples of this, and matrices start on them.
+MOST_PARTS = 3
 NO_TOKEN = -1
 # The first entries of a directory. The rank of token rows is their count, and they lie where a down matrix would.
 EMBEDDING_ROWS, HEAD_ROWS, EMBEDDING, HEAD, FIRST_LAYER = range(5)
@@ -24,20 +25,30 @@ class Slots(NamedTuple):
     token_ids: Tensor  # [slots + 1, 2, most] int32: those of the embedding's rows and the head's, then NO_TOKEN.
     most_rank: int
 
+    @property
+    def strides(self) -> dict[str, int]:
+        """As constants of a kernel."""
+        return {"SLOT_GRAINS": self.weights.shape[1] // GRAIN, "ENTRIES": self.directory.shape[1], "GRAIN": GRAIN}
+
 
 class Site(NamedTuple):
     """A matrix product that adapters add to. Its parts have neighbouring entries."""
 
     entry: int
     inputs: int
-    outputs: tuple[int, ...]  # Of each part. There are at most three.
+    outputs: tuple[int, ...]  # Of each part.
 
 
 class Tiles(NamedTuple):
-    """The tokens, in groups that have one slot. Both are int32."""
+    """The tokens, in groups that have one slot. All are int32."""
 
     tokens: Tensor  # [tiles, height], then NO_TOKEN.
     slots: Tensor  # [tiles]
+    arrivals: Tensor  # For each block of a split product, the splits that have finished. All zero between launches.
+
+    @property
+    def height(self) -> int:
+        return self.tokens.shape[1]
 
 
 @dataclass(frozen=True)

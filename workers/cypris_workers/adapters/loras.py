@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from cypris_kernels.lora import select
+from cypris_kernels.lora.gpu import line_bytes
+from cypris_kernels.lora.grouping import TALL
 from cypris_kernels.lora.slots import NO_TOKEN, Selection, Slots
 from cypris_proto.description import Buffer
 from cypris_workers.adapters.image import Image, Layout
@@ -19,7 +21,9 @@ class LoraSlots:
         vocabulary, listed = vocab_size + layout.extra, 4 * (3 * layout.entries + 2 * layout.extra)
         fixed = count * layout.elements * dtype.itemsize + (count + 1) * listed + 4 * vocabulary
         self.memory = Buffer(fixed, per_row=8)
-        scratch = Buffer(per_sampling_row=vocabulary * (dtype.itemsize + 1))  # The widened logits and their mask.
+        line = max(line_bytes(site, layout.most_rank) for site in layout.sites.values())
+        logits = vocabulary * (dtype.itemsize + 1)  # Widened, and their mask.
+        scratch = Buffer((count + 1) * TALL * line, per_step_token=line, per_sampling_row=logits)
         self.costs = Costs(scratch, 2 * len(layout.sites) + LAUNCHES_AT_THE_ENDS)
         self._vocab_sizes = [vocab_size] * count  # Of the adapter in each slot.
         self.rows: set[int] = set()  # Those that have one.
