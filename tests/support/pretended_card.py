@@ -10,8 +10,8 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from cypris_kernels import cpu
 from cypris_kernels.linear.epilogue import arrivals_on
+from cypris_workers.runner.buckets import Buckets
 from cypris_workers.runner.graphs import Graphs
-from cypris_workers.runner.runner import Runner
 
 SYNCING = ("_local_scalar_dense", "aten.item", "nonzero", "masked_select", "unique", "bincount", "equal", "lift_fresh")
 
@@ -74,7 +74,7 @@ def pretended_card():
     try:
         with (
             mock.patch.object(Graphs, "run", replay),
-            mock.patch.object(Runner, "_pad", lambda _, n, sizes: sizes.fit(n)),
+            mock.patch.object(Buckets, "pad", lambda sizes, n, _: sizes.fit(n)),
         ):
             yield captured
     finally:
