@@ -16,14 +16,18 @@ SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 10, "maximum"
 KINDS = [{"guided_regex": PATTERN}, {"guided_json": SCHEMA}, {"ignore_eos": True}]
 
 
-def test_constrained_and_free_requests_share_steps(tmp_path):
+@pytest.mark.parametrize("drafter", [None, "[ngram]", "itself"])
+def test_constrained_and_free_requests_share_steps(drafter, tmp_path):
     write_checkpoint("tiny", tmp_path, "bf16")
+    flags = ["--kv-cache-memory", "1GiB", "--max-model-len", 1024]
+    if drafter:
+        flags += ["--speculative-model", tmp_path if drafter == "itself" else drafter, "--fixed-draft-length"]
 
     def complete(seed):
         return server.complete(prompt=[300 + seed] * (1 + seed), seed=seed, max_tokens=200, **KINDS[seed % 3])
 
     with (
-        Server("run", tmp_path, "--kv-cache-memory", "1GiB", "--max-model-len", 1024, CYPRIS_DEVICE="cuda") as server,
+        Server("run", tmp_path, *flags, CYPRIS_DEVICE="cuda") as server,
         ThreadPoolExecutor(48) as pool,
     ):
         texts = [reply.choices[0].text for reply in pool.map(complete, range(192))]

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from cypris_workers.random_checkpoint import write_checkpoint
+from tests.support.eagle import write_head
 from tests.support.server import CYPRIS, Server
 
 pytestmark = pytest.mark.gpu
@@ -49,8 +50,12 @@ def load_fully(server):
     assert [reply.usage.completion_tokens for reply in replies] == [48 * request.get("n", 1) for request in requests]
 
 
-@pytest.mark.parametrize("flags", [("--kv-cache-memory", "3GiB"), ("--kv-cache-memory", "3GiB", "--enforce-eager")])
-def test_a_start_takes_what_was_planned_and_load_takes_no_more(model, flags):
+@pytest.mark.parametrize("kind", ["plain", "eager", "adapters", "draft model", "eagle3"])
+def test_a_start_takes_what_was_planned_and_load_takes_no_more(model, kind, tmp_path):
+    flags = ["--kv-cache-memory", "3GiB", *{"eager": ["--enforce-eager"], "adapters": ["--enable-lora"]}.get(kind, [])]
+    if kind in ("draft model", "eagle3"):
+        drafter = write_head(model, tmp_path, 32000) if kind == "eagle3" else model
+        flags = ["--kv-cache-memory", "6GiB", "--speculative-model", drafter, "--fixed-draft-length"]
     planned, before = plan(model, *LENGTH, *flags, "--gpu-memory", "24GiB")["ranks"][0]["total"], used_bytes()
     with serve(model, *LENGTH, *flags) as server:
         started = used_bytes() - before

@@ -1,18 +1,20 @@
 """Which requests get drafts in a step, and how many. Any choice gives the same tokens, so only time is at stake.
 
-Drafts that measured acceptance and measured step times speak for are always made. Two things are bets: a probe of
-requests whose drafts have failed, and having a draft model read a context. Bets are made only while an account is in
-credit, which gains the time that drafts save and a small share of all time, and pays for the time that they waste.
+Drafts that measured acceptance and measured step times speak for are always made. Three things are bets: a step of a
+shape whose time is unknown, a probe of requests whose drafts have failed, and having a drafter read a context. They are
+made one at a time, and only while an account is in credit. It gains the time that drafts save and a small share of all
+time, and pays for the time that they waste.
 """
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from cypris_engine.acceptance import Acceptance
 from cypris_engine.drafting.choice import Choice, choose
-from cypris_engine.drafting.costs import OUTLIER, LoadCosts, StepCosts
+from cypris_engine.drafting.costs import LoadCosts, Shape, StepCosts
 from cypris_engine.request import Request
 from cypris_proto.config import SpeculationConfig
 from cypris_proto.description import DrafterDescription, ModelDescription, Sizes
@@ -20,6 +22,7 @@ from cypris_proto.worker_messages import Step
 
 ALLOWANCE = 0.015  # Of all time, for bets that fail.
 MOST_CREDIT = 1  # Plain steps. What one workload has gained, the next cannot lose.
+OVERDRAFT = 3  # Plain steps, for timing a shape: without its time, a context that was read is of no use.
 HOPEFUL_CHANCE, PROBE_DRAFTS = 0.9, 2
 SHORT_GAP = 32  # Tokens that a drafter catches up with in about the time of one pass.
 EXPECTED_OUTPUT = 256  # Tokens, of a request that may write more.
@@ -47,6 +50,7 @@ class Round:
     sent_at: float
     grants: list[Grant] = field(default_factory=list)
     decodes: bool = False  # Whether it has nothing but single tokens and their drafts.
+    is_bet: bool = False
 
 
 class Drafting:
@@ -61,7 +65,7 @@ class Drafting:
         self._options, self._sizes, self._clock = options, sizes, clock
         self._acceptance, self._costs = Acceptance(), StepCosts(drafter.relative_size)
         self._credit = 0.0  # Seconds.
-        self._unsettled = 0  # Steps under way with drafts or catching up. Their cost is not in the account yet.
+        self._has_open_bet = False
         self._last_result_at = 0.0
 
     def plan(self, requests: list[Request], decodes: bool, behind: Callable[[Request], int]) -> Round:
@@ -71,16 +75,16 @@ class Drafting:
         if decodes and len(requests) < too_many:
             costs = self._costs.at(len(requests))
             if self._options.fixed_draft_length or not costs.wants_plain_step():
-                round_.grants = self._grants(requests, behind, costs)
-            costs.count_step(plain=not round_.grants)
-        self._unsettled += bool(round_.grants)
+                round_.grants, round_.is_bet = self._decide(requests, behind, costs)
+            costs.count_step(plain=not round_.grants, in_credit=self._credit > 0)
+        self._has_open_bet |= round_.is_bet
         return round_
 
     def settle(self, round_: Round, step: Step, requests: list[Request], tokens: list[list[int]]) -> None:
         """As soon as the step's result has come."""
         now = self._clock()
         seconds, self._last_result_at = now - max(self._last_result_at, round_.sent_at), now
-        self._unsettled -= bool(round_.grants)
+        self._has_open_bet &= not round_.is_bet
         for request, drafts, own in zip(requests, step.drafts, tokens, strict=False):
             if drafts and not request.finished:
                 self._record_verification(request, drafts, len(own) - 1)
@@ -96,45 +100,48 @@ class Drafting:
             costs.record_plain(seconds)
         elif costs.plain_seconds:
             if step.drafts and all(count <= SHORT_GAP for _, _, count in step.catch_up):
-                shape = max(step.drafts), sum(map(bool, step.drafts)) / requests
-                seconds = min(seconds, OUTLIER * costs.ratio(*shape) * costs.plain_seconds)
-                costs.record_drafted(*shape, seconds)
+                shape = Shape.of(max(step.drafts), sum(map(bool, step.drafts)), requests)
+                seconds = costs.record_drafted(shape, seconds)
             self._credit += costs.plain_seconds * tokens / requests - seconds
         self._credit = min(self._credit, MOST_CREDIT * costs.plain_seconds)
 
-    def _grants(self, requests: list[Request], behind: Callable[[Request], int], costs: LoadCosts) -> list[Grant]:
+    def _decide(
+        self, requests: list[Request], behind: Callable[[Request], int], costs: LoadCosts
+    ) -> tuple[list[Grant], bool]:
+        """And whether that is a bet."""
         chances = self._acceptance.chances([request.evidence for request in requests])
         able = [entry for entry, request in enumerate(requests) if self._most_drafts(request) > 0]
-        able.sort(key=chances.__getitem__, reverse=True)
-        gaps = {entry: behind(requests[entry]) for entry in able}
-        room, may_bet = self._sizes.lines - len(requests), self._credit > 0 and not self._unsettled
-
-        def best(chances: list[float], most: int = self._sizes.drafts) -> Choice:
-            return choose(chances, len(requests), room, most, costs)
-
+        gaps = {entry: behind(requests[entry]) for entry in sorted(able, key=chances.__getitem__, reverse=True)}
         if self._options.fixed_draft_length:
-            choice = Choice(min(self._sizes.drafts, room), len(able))
-        else:
-            hope = [HOPEFUL_CHANCE] * len(able)
-            promise = best(hope if may_bet else [])
-            able = [
-                entry
-                for entry in able
-                if gaps[entry] <= SHORT_GAP
-                or requests[entry].catching_up
-                or self._repays(requests[entry], gaps[entry], promise, costs.plain_seconds / len(requests))
-            ]
-            choice = best([chances[entry] for entry in able])
-            if not choice.drafts and promise.drafts:
-                choice = Choice(min(promise.drafts, PROBE_DRAFTS), promise.takers)
+            return self._grants(requests, gaps, Choice(self._sizes.drafts, len(gaps))), False
 
-        grants, readable = [], self._sizes.step_tokens
-        for entry in able[: choice.takers]:
-            reads = min(gaps[entry], readable)
-            requests[entry].catching_up = reads < gaps[entry]
-            drafts = min(choice.drafts, self._most_drafts(requests[entry]), room) if reads == gaps[entry] else 0
-            if drafts or reads:
-                grants.append(Grant(entry, drafts, gaps[entry], reads))
+        def best(chances: list[float], *, may_try: bool) -> Choice:
+            room = self._sizes.lines - len(requests)
+            return choose(chances, len(requests), room, self._sizes.drafts, costs, may_try=may_try)
+
+        may_bet = self._credit > 0 and not self._has_open_bet
+        promise = best([HOPEFUL_CHANCE] * len(gaps), may_try=True) if may_bet else Choice()
+        unread = {entry for entry, gap in gaps.items() if gap > SHORT_GAP and not requests[entry].catching_up}
+        for entry in unread:
+            if not self._repays(requests[entry], gaps[entry], promise, costs.plain_seconds / len(requests)):
+                del gaps[entry]
+        may_try = self._credit > -OVERDRAFT * costs.plain_seconds and not self._has_open_bet
+        choice = best([chances[entry] for entry in gaps], may_try=may_try)
+        is_known = Shape.of(choice.drafts, choice.takers, len(requests)) in costs.extras
+        if not choice.drafts:
+            choice = Choice(min(promise.drafts, PROBE_DRAFTS), promise.takers)
+        grants = self._grants(requests, gaps, choice)
+        return grants, any(not is_known or grant.entry in unread for grant in grants)
+
+    def _grants(self, requests: list[Request], gaps: dict[int, int], choice: Choice) -> list[Grant]:
+        """`gaps` has the entries that may take drafts, the likeliest first."""
+        grants, room, readable = [], self._sizes.lines - len(requests), self._sizes.step_tokens
+        for entry, gap in islice(gaps.items(), choice.takers):
+            reads = min(gap, readable)
+            requests[entry].catching_up = reads < gap
+            drafts = min(choice.drafts, self._most_drafts(requests[entry]), room) if reads == gap else 0
+            if drafts or 0 < reads < gap:
+                grants.append(Grant(entry, drafts, gap, reads))
             room, readable = room - drafts, readable - reads
         return grants
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cypris_engine.drafting.costs import LoadCosts
+from cypris_engine.drafting.costs import LoadCosts, Shape
 
 LEAST_SPEEDUP = 1.02
 LEAST_OF_BEST = 1 / 3  # A request whose chance is further below the best only makes the step dearer.
@@ -14,8 +14,12 @@ class Choice(NamedTuple):
     speedup: float = LEAST_SPEEDUP
 
 
-def choose(chances: list[float], requests: int, room: int, most: int, costs: LoadCosts) -> Choice:
-    """`chances` are those of the step's requests that could have drafts, falling. `room` is for all their drafts."""
+def choose(chances: list[float], requests: int, room: int, most: int, costs: LoadCosts, *, may_try: bool) -> Choice:
+    """`chances` are those of the step's requests that could have drafts, falling. `room` is for all their drafts.
+
+    With `may_try` it considers shapes that were never measured, up to twice the longest that was.
+    """
+    most = min(most, 2 * max((shape.drafts for shape in costs.extras), default=1))
     best = Choice()
     chances = [chance for chance in chances if chance >= LEAST_OF_BEST * chances[0]]
     reached, gains = [1.0] * len(chances), [0.0] * len(chances)  # That all drafts so far are accepted; their tokens.
@@ -25,7 +29,8 @@ def choose(chances: list[float], requests: int, room: int, most: int, costs: Loa
         for index in range(takers):
             reached[index] *= chances[index]
             gains[index] += reached[index]
-        speedup = (1 + sum(gains[:takers]) / requests) / costs.ratio(drafts, takers / requests)
-        if speedup > best.speedup:
+        shape = Shape.of(drafts, takers, requests)
+        speedup = (1 + sum(gains[:takers]) / requests) / costs.ratio(shape)
+        if speedup > best.speedup and (may_try or shape in costs.extras):
             best = Choice(drafts, takers, speedup)
     return best

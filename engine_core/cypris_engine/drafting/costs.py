@@ -2,64 +2,71 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 SMOOTHING = 0.25
-OUTLIER = 2  # A step counts as at most this many times what was expected: the machine may have been busy.
+OUTLIER = 2  # A step counts as at most this many times what was measured before: the machine may have been busy.
 LEAST_PER_DRAFT = 0.005  # Of a plain step.
 STEPS_BETWEEN_CHECKS = 64
-FORGETTING = 0.05
+FORGETTING = 0.1
 SHARES = 4
+HOPE = 0.3  # How far from in proportion a cost is guessed to be, as an exponent.
+
+
+class Shape(NamedTuple):
+    drafts: int
+    share: int  # Of the step's requests that have them, from 1 to SHARES.
+
+    @classmethod
+    def of(cls, drafts: int, takers: int, requests: int) -> "Shape":
+        return cls(drafts, math.ceil(SHARES * takers / requests))
 
 
 @dataclass
 class LoadCosts:
     """For steps with about the same number of requests.
 
-    Drafted steps are kept as multiples of a plain one, which change little as contexts grow. What was never measured
-    is taken to be as cheap as it could be, so that it is tried.
+    What drafts add is kept as a multiple of a plain step, which changes little as contexts grow.
     """
 
-    pass_cost: float
+    pass_cost: float  # A first guess for each draft.
     plain_seconds: float = 0  # 0 until one was measured.
+    extras: dict[Shape, float] = field(default_factory=dict)
     _since_plain: int = 0
     _steps: int = 0
-    _ratios: dict[tuple[int, int], float] = field(default_factory=dict)  # By drafts, and the share that has them.
 
     def wants_plain_step(self) -> bool:
         return not self.plain_seconds or self._since_plain >= STEPS_BETWEEN_CHECKS
 
-    def count_step(self, *, plain: bool) -> None:
-        """When it is planned."""
+    def count_step(self, *, plain: bool, in_credit: bool) -> None:
+        """When it is planned. In credit, costs fade, so that a shape that once seemed dear gets another try."""
         self._since_plain = 0 if plain else self._since_plain + 1
-        self._steps += 1
-        if self._steps % STEPS_BETWEEN_CHECKS == 0:  # So a length that once seemed dear gets another try.
-            for key, ratio in self._ratios.items():
-                self._ratios[key] -= FORGETTING * (ratio - self._least(key[0]))
+        self._steps += in_credit
+        if self._steps >= STEPS_BETWEEN_CHECKS:
+            self._steps, self.extras = 0, {shape: (1 - FORGETTING) * extra for shape, extra in self.extras.items()}
 
-    def ratio(self, drafts: int, share: float) -> float:
-        key = drafts, math.ceil(share * SHARES)
-        if key in self._ratios:
-            return max(self._ratios[key], 1 + LEAST_PER_DRAFT * drafts)
-        smaller = (
-            ratio + self._least(drafts) - self._least(fewer)
-            for (fewer, part), ratio in self._ratios.items()
-            if fewer <= drafts and part <= key[1]
-        )
-        return max([self._least(drafts), *smaller])
+    def ratio(self, shape: Shape) -> float:
+        """To a plain step. What was never measured is a hopeful guess from the nearest shape that was."""
+        if shape in self.extras:
+            extra = self.extras[shape]
+        elif self.extras:
+            scales = {other: math.prod(shape) / math.prod(other) for other in self.extras}
+            nearest = min(scales, key=lambda other: abs(math.log(scales[other])))
+            extra = self.extras[nearest] * min(scales[nearest] ** (1 - HOPE), scales[nearest] ** (1 + HOPE))
+        else:
+            extra = self.pass_cost * shape.drafts
+        return 1 + max(extra, LEAST_PER_DRAFT * shape.drafts)
 
     def record_plain(self, seconds: float) -> None:
         self.plain_seconds = _blend(self.plain_seconds, seconds) if self.plain_seconds else seconds
 
-    def record_drafted(self, drafts: int, share: float, seconds: float) -> None:
-        key, measured, expected = (
-            (drafts, math.ceil(share * SHARES)),
-            seconds / self.plain_seconds,
-            self.ratio(drafts, share),
-        )
-        self._ratios[key] = _blend(expected, measured, SMOOTHING if key in self._ratios else 2 * SMOOTHING)
-
-    def _least(self, drafts: int) -> float:
-        return 1 + drafts * (LEAST_PER_DRAFT + self.pass_cost)
+    def record_drafted(self, shape: Shape, seconds: float) -> float:
+        """Returns the seconds, without what an outlier adds."""
+        ratio = seconds / self.plain_seconds
+        if shape in self.extras:
+            ratio = min(ratio, OUTLIER * self.ratio(shape))
+        self.extras[shape] = (_blend(self.ratio(shape), ratio) if shape in self.extras else ratio) - 1
+        return ratio * self.plain_seconds
 
 
 class StepCosts:
@@ -75,11 +82,9 @@ class StepCosts:
         return self._loads[load]
 
     def record_prompts(self, tokens: int, seconds: float) -> None:
-        """Short prompts overstate the time for a token, so they count for little."""
+        """Short prompts overstate the time for a token, so they can hardly raise it."""
         each, known = seconds / tokens, self._prompt_token_seconds
-        self._prompt_token_seconds = (
-            _blend(known, each, min(1, tokens / 1024) if each > known else 1) if known else each
-        )
+        self._prompt_token_seconds = _blend(known, each, min(1, tokens / 1024)) if 0 < known < each else each
 
     def catch_up_seconds(self, tokens: int) -> float:
         return tokens * self._prompt_token_seconds * self._relative_size

@@ -73,7 +73,7 @@ class Runner:
         self._graphs, self._kv_stores = Graphs(), [self.kv_store]
         if drafter:
             assert self._outputs
-            drafter.allocate(Host(sizes, self._rows, block, self._outputs, self._graphs))
+            drafter.allocate(Host(sizes, setup.vocabulary, self._rows, block, self._outputs, self._graphs))
             self._kv_stores += [drafter.kv_store] if drafter.kv_store else []
 
     @torch.inference_mode()

@@ -21,6 +21,7 @@ class Host(NamedTuple):
     """The parts of the runner that a drafter works with."""
 
     sizes: Sizes
+    vocabulary: int  # With the tokens that adapters may add.
     rows: Rows
     block: Block
     outputs: Outputs

@@ -121,7 +121,7 @@ class NetworkDrafter(Drafter):
     def _guess(self, lines: int) -> None:
         rows, last_tokens, ahead = self._inputs.samples(lines)
         logits = self._logits(self._hidden[last_tokens], rows, ahead)[:, : self._target.config.vocab_size]
-        if missing := self._target.vocabulary - logits.shape[1]:
+        if missing := self._host.vocabulary - logits.shape[1]:
             logits = pad(logits, (0, missing), value=-torch.inf)
         self._host.outputs.guess(logits.contiguous(), rows, ahead)
 
