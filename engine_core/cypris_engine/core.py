@@ -77,7 +77,7 @@ class Core:
         return poller
 
     def _turn(self, poller: zmq.Poller, longest: float = math.inf) -> dict[Source, int]:
-        ready = dict(poller.poll(math.ceil(1000 * min(THROUGHPUT_SECONDS, longest))))
+        ready = dict(poller.poll(math.ceil(1000 * min(THROUGHPUT_SECONDS, longest, self._frontends.settle()))))
         if self._frontends.socket in ready:
             for frontend, message in self._frontends.receive():
                 self._handle(frontend, message)
@@ -107,6 +107,8 @@ class Core:
             case messages.Hello(version):
                 theirs = f"the engine speaks protocol {messages.PROTOCOL_VERSION} and this frontend {version}"
                 self._frontends.send(frontend, messages.Goodbye(f"{theirs}: run the same release of Cypris on both"))
+            case messages.Echo():
+                self._frontends.take_echo(frontend, message)
             case messages.Admin(admin_id, change):
                 try:
                     self._change(Asker(frontend, admin_id), change)

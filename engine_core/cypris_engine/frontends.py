@@ -1,6 +1,8 @@
 """The core's side of the ZMQ link: typed messages from and to any number of frontends."""
 
+import itertools
 import logging
+import math
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,11 +10,12 @@ from typing import NamedTuple
 import msgspec
 import zmq
 
-from cypris_proto.engine_messages import AdminDone, Cause, Goodbye, Output, Outputs, ToEngine, ToFrontend
+from cypris_proto.engine_messages import AdminDone, Cause, Echo, Goodbye, Output, Outputs, ToEngine, ToFrontend
 from cypris_proto.errors import StartupError
 
 SECONDS_PER_TURN = 0.004  # A flood of messages must not keep the next step from being planned.
 ROLL_CALL = 256  # Only a send shows that a frontend has left, so one goes to all whenever so many more are known.
+ECHO_SECONDS = 5.0  # A frontend that hangs holds up the reply to a change for so long.
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +35,19 @@ class ChangeError(Exception):
         self.cause = cause
 
 
+class _Unconfirmed(NamedTuple):
+    asker: Asker
+    deadline: float
+    silent: set[bytes]
+
+
 class Frontends:
     def __init__(self, router: zmq.Socket[bytes]) -> None:
         self.socket = router
         self.greeted: set[bytes] = set()
         self.departed: set[bytes] = set()  # Until their requests are dropped.
+        self._unconfirmed: dict[int, _Unconfirmed] = {}  # By their echo's number, oldest first.
+        self._numbers = itertools.count()
         self._encode = msgspec.msgpack.Encoder().encode
         self._decoder: msgspec.msgpack.Decoder[ToEngine] = msgspec.msgpack.Decoder(ToEngine)
 
@@ -70,7 +81,27 @@ class Frontends:
         self.send(frontend, Outputs([Output(request_id, [], finish="error", error=error, refused=refused)]))
 
     def conclude(self, asker: Asker, error: ChangeError | None = None) -> None:
-        self.send(asker.frontend, AdminDone(asker.id, str(error), error.cause) if error else AdminDone(asker.id))
+        """Success is reported once every frontend serves the change, since the next request may reach any."""
+        if error:
+            self.send(asker.frontend, AdminDone(asker.id, str(error), error.cause))
+            return
+        number = next(self._numbers)
+        self._unconfirmed[number] = _Unconfirmed(asker, time.monotonic() + ECHO_SECONDS, set(self.greeted))
+        self.broadcast(Echo(number))
+
+    def take_echo(self, frontend: bytes, echo: Echo) -> None:
+        if change := self._unconfirmed.get(echo.number):
+            change.silent.discard(frontend)
+
+    def settle(self) -> float:
+        """Report the changes that are confirmed or overdue. Returns the seconds until the next is due."""
+        while self._unconfirmed:
+            number, (asker, deadline, silent) = next(iter(self._unconfirmed.items()))
+            if not silent.isdisjoint(self.greeted) and (seconds := deadline - time.monotonic()) > 0:
+                return seconds
+            del self._unconfirmed[number]
+            self.send(asker.frontend, AdminDone(asker.id))
+        return math.inf
 
     def send(self, frontend: bytes, message: ToFrontend) -> None:
         try:

@@ -175,6 +175,8 @@ class EngineClient:
                     self._drop_model(reason)
                     self._dealer = dealer
                     self.welcomed.set()
+                case messages.Echo():
+                    await dealer.send(self._encode(message))
                 case messages.Goodbye(reason):
                     return reason
 

@@ -148,11 +148,17 @@ class Admin(Struct, tag=True):
 
 
 class AdminDone(Struct, tag=True):
-    """Whenever that is, and after all frontends have been sent what it changed."""
+    """Whenever that is, and after all frontends have applied what it changed, or were too slow to."""
 
     id: int
     fault: str | None = None
     cause: Cause = "request"  # Of the fault.
+
+
+class Echo(Struct, tag=True):
+    """A frontend sends it back once it has applied all that came before."""
+
+    number: int
 
 
 class AdapterAdded(Struct, tag=True):
@@ -209,5 +215,6 @@ class Goodbye(Struct, tag=True):
 
 
 Query = MetricsQuery | KeyQuery | StorePut | StoreQuery | StoreDelete
-ToEngine = Hello | Submit | Abort | Ended | KeyNote | KeyAbort | Admin | Query
-ToFrontend = Welcome | NoModel | Outputs | Reply | Interrupt | AdminDone | AdapterAdded | AdapterRemoved | Goodbye
+ToEngine = Hello | Submit | Abort | Ended | KeyNote | KeyAbort | Admin | Echo | Query
+News = Welcome | NoModel | AdapterAdded | AdapterRemoved
+ToFrontend = News | Outputs | Reply | Interrupt | AdminDone | Echo | Goodbye

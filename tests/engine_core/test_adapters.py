@@ -1,14 +1,17 @@
 """The registry of adapters and their requests, against ranks that check every slot and page that a step uses."""
 
 import random
+import time
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from cypris_engine import adapters as adapters_module
+from cypris_engine import frontends as frontends_module
 from cypris_engine.adapters import MOST_READS
 from cypris_engine.grammars import SPARE_TEXTS
-from cypris_proto.engine_messages import AdapterAdded, AdapterRemoved, AdminDone, UnloadAdapter
+from cypris_proto.engine_messages import AdapterAdded, AdapterRemoved, AdminDone, Echo, UnloadAdapter
 from cypris_proto.sampling import Grammar
 from cypris_proto.worker_messages import DropAdapter, Prepare, ReadAdapter
 from tests.support.fake_worker import VOCAB, next_token, salt_of
@@ -65,9 +68,26 @@ def test_whatever_is_loaded_and_unloaded_meanwhile_a_request_gets_its_own_adapte
 def test_all_frontends_know_of_a_change_before_it_is_done():
     rig = ServingRig()
     adapter = rig.load("a")
-    rig.ask(UnloadAdapter("lora", "a"))
+    rig.done(rig.ask(UnloadAdapter("lora", "a")))
     messages = [message for _, message in rig.frontends.heard]
     assert messages == [*[AdapterAdded(adapter)] * 2, AdminDone(0), *[AdapterRemoved(adapter.id)] * 2, AdminDone(1)]
+
+
+@pytest.mark.parametrize("end", ["echoes", "leaves", "hangs"])
+def test_a_change_is_not_done_while_a_frontend_has_yet_to_apply_it(end, monkeypatch):
+    rig = ServingRig()
+    rig.frontends.hanging.add(THEM)
+    asked = rig.ask_to_load("a")
+    rig.finish()
+    assert not rig.done(asked) and 0 < rig.frontends.settle() <= frontends_module.ECHO_SECONDS
+    if end == "echoes":
+        rig.frontends.take_echo(THEM, Echo(0))
+    elif end == "leaves":
+        rig.frontends.greeted.remove(THEM)
+    else:
+        later = time.monotonic() + frontends_module.ECHO_SECONDS
+        monkeypatch.setattr(frontends_module, "time", SimpleNamespace(monotonic=lambda: later))
+    assert rig.done(asked) == AdminDone(asked)
 
 
 def test_only_the_same_weights_find_an_adapters_pages():

@@ -39,11 +39,15 @@ class Listeners(Frontends):
     def __init__(self):
         super().__init__(None)
         self.greeted, self.heard, self.outputs = {US, THEM}, [], defaultdict(list)
+        self.hanging = set()
 
     def send(self, frontend, message):
         if isinstance(message, messages.Outputs):
             for output in message.outputs:
                 self.outputs[output.id].append(output)
+        elif isinstance(message, messages.Echo):
+            if frontend not in self.hanging:
+                self.take_echo(frontend, message)
         else:
             self.heard.append((frontend, message))
 
@@ -118,6 +122,7 @@ class ServingRig:
         return self.ask(messages.LoadAdapter(AdapterSource(kind, name, path), replace))
 
     def done(self, asked):
+        self.frontends.settle()
         ends = [each for _, each in self.frontends.heard if isinstance(each, messages.AdminDone) and each.id == asked]
         assert len(ends) <= 1
         return ends[0] if ends else None

@@ -35,7 +35,9 @@ class Link:
             message = msgspec.msgpack.decode(self._dealer.recv(), type=messages.ToFrontend)
             if isinstance(message, kind):
                 return message
-            assert isinstance(message, messages.Outputs), message
+            assert isinstance(message, messages.Outputs | messages.Echo), message
+            if isinstance(message, messages.Echo):
+                self.send(message)
 
     def ask(self, change):
         self.send(messages.Admin(next(self._ids), change))
@@ -115,7 +117,8 @@ def test_an_engine_outlives_its_models_and_answers_while_it_has_none(tiny, tmp_p
             for link in (one, two):
                 welcome = link.hear(messages.Welcome)
                 assert (welcome.model_names, welcome.max_model_len) == (["second"], 64)
-        assert one.hear(messages.AdminDone).fault is None
+            two.send(two.hear(messages.Echo))
+            assert one.hear(messages.AdminDone).fault is None
         assert one.generate(welcome.adapters[0].id) == greedy_tokens(reference, PROMPT, 6) != one.generate()
 
         one.unload()
