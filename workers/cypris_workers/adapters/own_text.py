@@ -141,7 +141,9 @@ def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: Settings) -> None:
 
 
 def _essence(definition: bytes) -> dict[str, Any]:
-    return {part: value for part, value in json.loads(definition).items() if part not in IDLE_PARTS}
+    """transformers writes "" for some of the model's settings that were null."""
+    parts = {part: value for part, value in json.loads(definition).items() if part not in IDLE_PARTS}
+    return parts | {"model": {name: value for name, value in parts["model"].items() if value not in (None, "")}}
 
 
 def _find(folder: Path, patterns: list[str]) -> list[Path]:
