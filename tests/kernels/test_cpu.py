@@ -14,12 +14,16 @@ import torch
 from cypris_kernels import cpu
 from cypris_kernels.attention.reference import paged_attention_reference
 from cypris_kernels.cpu.layer import add_norm_cpu, paged_attention_cpu, rope_and_store_cpu
+from cypris_kernels.cpu.lora import add_low_rank_cpu
 from cypris_kernels.cpu.matmul import linear_cpu, look_up_cpu
 from cypris_kernels.linear import linear_reference
+from cypris_kernels.lora.reference import add_low_rank_reference
+from cypris_kernels.lora.slots import Selection, Site
 from cypris_kernels.norm import LAYER, RMS, NormStyle, add_norm_reference
 from cypris_kernels.packed.layout import Unpacked
 from cypris_kernels.packed.reference import dequantize_reference, packed_linear_reference
 from tests.support.compare import assert_lines_close
+from tests.support.lora import in_float32, random_slots
 from tests.support.packed import FORMS, name_of, random_packed
 from tests.support.paged import FLOAT8S, check_every_float8, paged_step
 from tests.support.rope import VARIANTS, check_float8_rounding, check_float8_store, check_rope_and_store
@@ -191,3 +195,14 @@ def test_a_nan_in_the_cache_reaches_the_tokens_that_see_it(part):
     getattr(step.cache, part)[step.cache.page_table[step.tokens.rows[0], 0], 0, 6, 0] = torch.nan
     out = paged_attention_cpu(step.queries, 0.3, step.tokens, step.cache)
     assert out.isnan().flatten(1).any(1).tolist() == [False] * 6 + [True] * 4 + [False]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("site", "gated"), [(Site(1, 203, (300, 64, 5)), False), (Site(0, 64, (72, 72)), True)])
+def test_low_ranks(site, gated, dtype):
+    sizes = [(site.inputs, outputs) for outputs in (*[8] * site.entry, *site.outputs)]
+    ranks = [own[: len(sizes)] for own in ((16, 16, 16, 16), (0, 48, 0, 32))]
+    selection = Selection(random_slots(sizes, ranks, dtype), torch.arange(20, dtype=torch.int32) % 3)
+    x, out = (torch.randn(20, width).to(dtype) for width in (site.inputs, sum(site.outputs)))
+    expected = add_low_rank_reference(out.float().clone(), x.float(), site, in_float32(selection), gated)
+    assert_lines_close(add_low_rank_cpu(out, x, site, selection, gated), expected)

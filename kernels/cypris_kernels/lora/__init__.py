@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from cypris_kernels import cpu
+from cypris_kernels.cpu.lora import add_low_rank_cpu
 from cypris_kernels.lora.gpu import add_low_rank_triton
 from cypris_kernels.lora.grouping import group_tokens
 from cypris_kernels.lora.reference import adapt_embeddings_reference, add_low_rank_reference, replace_logits_reference
@@ -21,7 +23,9 @@ def add_low_rank(product: Callable[[], Tensor], x: Tensor, site: Site, selection
     """The base model's `product` of x, plus each token's adapter's. `gated` applies `silu_gate` to the sum."""
     if x.is_cuda:
         return add_low_rank_triton(product, x.contiguous(), site, selection, gated)
-    return add_low_rank_reference(product(), x, site, selection, gated)
+    return (add_low_rank_cpu if cpu.takes(x) else add_low_rank_reference)(
+        product(), x.contiguous(), site, selection, gated
+    )
 
 
 def adapt_embeddings(out: Tensor, token_ids: Tensor, vocabulary: int, selection: Selection) -> None:
