@@ -65,7 +65,7 @@ class Drafting:
         self._options, self._sizes, self._clock = options, sizes, clock
         self._acceptance, self._costs = Acceptance(), StepCosts(drafter.relative_size)
         self._credit = 0.0  # Seconds.
-        self._has_open_bet = False
+        self._has_open_bet, self._seconds_since_bet = False, 0.0
         self._last_result_at = 0.0
 
     def plan(self, requests: list[Request], decodes: bool, behind: Callable[[Request], int]) -> Round:
@@ -89,6 +89,7 @@ class Drafting:
             if drafts and not request.finished:
                 self._record_verification(request, drafts, len(own) - 1)
         self._credit += ALLOWANCE * seconds
+        self._seconds_since_bet = 0 if round_.is_bet else self._seconds_since_bet + seconds
         if round_.decodes:
             self._settle_time(step, sum(map(len, tokens)), seconds)
         else:
@@ -122,8 +123,9 @@ class Drafting:
         may_bet = self._credit > 0 and not self._has_open_bet
         promise = best([HOPEFUL_CHANCE] * len(gaps), may_try=True) if may_bet else Choice()
         unread = {entry for entry, gap in gaps.items() if gap > SHORT_GAP and not requests[entry].catching_up}
+        proven = best([chances[entry] for entry in gaps], may_try=False) if may_bet and unread else Choice()
         for entry in unread:
-            if not self._repays(requests[entry], gaps[entry], promise, costs.plain_seconds / len(requests)):
+            if not self._may_read(requests[entry], gaps[entry], costs.plain_seconds / len(requests), proven, promise):
                 del gaps[entry]
         may_try = self._credit > -OVERDRAFT * costs.plain_seconds and not self._has_open_bet
         choice = best([chances[entry] for entry in gaps], may_try=may_try)
@@ -151,10 +153,16 @@ class Drafting:
             return 0
         return min(request.max_len, self.drafter.longest_length) - len(request.tokens) - request.in_flight
 
-    def _repays(self, request: Request, gap: int, promise: Choice, token_seconds: float) -> bool:
-        """Whether drafts could save the request more time than the drafter takes to read its context."""
-        saving = min(self._most_drafts(request), EXPECTED_OUTPUT) * token_seconds * (1 - 1 / promise.speedup)
-        return bool(promise.drafts) and saving > self._costs.catch_up_seconds(gap)
+    def _may_read(self, request: Request, gap: int, token_seconds: float, proven: Choice, promise: Choice) -> bool:
+        """Whether drafts should save the request more time than the drafter takes to read its context.
+
+        On hope alone, the allowance must also cover that by the request's end, so that short workloads lose little.
+        """
+        cost = self._costs.catch_up_seconds(gap)
+        seconds = min(self._most_drafts(request), EXPECTED_OUTPUT) * token_seconds
+        is_covered = cost < ALLOWANCE * (self._seconds_since_bet + seconds)
+        choices = (proven, promise) if is_covered else (proven,)
+        return any(choice.drafts and seconds * (1 - 1 / choice.speedup) > cost for choice in choices)
 
     def _record_verification(self, request: Request, drafts: int, accepted: int) -> None:
         self._acceptance.record(request.evidence, drafts, accepted)
