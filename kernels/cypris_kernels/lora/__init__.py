@@ -23,9 +23,8 @@ def add_low_rank(product: Callable[[], Tensor], x: Tensor, site: Site, selection
     """The base model's `product` of x, plus each token's adapter's. `gated` applies `silu_gate` to the sum."""
     if x.is_cuda:
         return add_low_rank_triton(product, x.contiguous(), site, selection, gated)
-    return (add_low_rank_cpu if cpu.takes(x) else add_low_rank_reference)(
-        product(), x.contiguous(), site, selection, gated
-    )
+    add = add_low_rank_cpu if cpu.takes(x) else add_low_rank_reference
+    return add(product(), x.contiguous(), site, selection, gated)
 
 
 def adapt_embeddings(out: Tensor, token_ids: Tensor, vocabulary: int, selection: Selection) -> None:
