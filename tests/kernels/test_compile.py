@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.compile_for import CARDS
+from tests.support.eagle import write_head
 from tests.support.families import NATIVE
 from tests.support.models import write_tiny_model
 
@@ -33,5 +34,6 @@ def test_no_family_leaves_a_kernel_to_compile_after_its_start(tmp_path, pytestco
     families = dict(NATIVE.values())  # One case of each.
     for model_type, settings in families.items():
         write_tiny_model(tmp_path / model_type, model_type, **settings)
+    write_head(tmp_path / "llama", tmp_path / "llama" / "head", 200)
     late = listing_of(pytestconfig.rootpath, "late_kernels", "sm_90", *(tmp_path / name for name in families))
-    assert late == [[name] for name in families]
+    assert sorted(late) == sorted([name] for name in (*families, "llama+extras"))

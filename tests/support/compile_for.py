@@ -33,6 +33,8 @@ from cypris_kernels.packed.gpu import packed_linear_triton
 from cypris_kernels.packed.hopper import hopper_linear
 from cypris_kernels.packed.inputs import narrow_triton
 from cypris_kernels.packed.tiles import NARROW_SHAPES, UNPACKING_SHAPES, HopperTile
+from cypris_kernels.paged import Tokens
+from cypris_kernels.paged_lines import move_lines_triton
 from cypris_kernels.rope import HeadNorm, rope_and_store_triton
 from cypris_kernels.sampling.bias import Biases, add_bias_triton
 from cypris_kernels.sampling.chain import run_chains_triton
@@ -183,6 +185,8 @@ def launch_everything():
     pages = torch.empty(3, 3, 4096, dtype=torch.int32)
     swap_pages_triton(pages, pages, torch.empty(1, 3, dtype=torch.int32))
     look_up_drafts_triton(pages[0], *pages[0], 1, 4, 5)
+    for writes in (False, True):
+        move_lines_triton(pages[0], pages[None], pages[0], Tokens(*pages[0, :2]), writes)
 
     x = torch.empty(1, 4096, dtype=half)
     add_norm_triton(x, x, x[0], 0.1)

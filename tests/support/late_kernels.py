@@ -1,6 +1,7 @@
 """Prints the kernels that a model would compile after its start, on a card that is not there. It compiles none.
 
 Usage: python -m tests.support.late_kernels CARD FOLDER...
+One that holds an EAGLE-3 `head` is also tried with adapters and with each kind of drafter.
 """
 
 import contextlib
@@ -40,21 +41,24 @@ def asked_kernels():
         yield asked
 
 
-def late_kernels(folder):
+def late_kernels(folder, **options):
     """Later, the cache has other pages at another address, and prompts are scored on any number of lines."""
-    loader = open_loader(folder, dtype="bfloat16", device="cpu")
-    sizes = replace(SIZES, state_pages=describe(loader).state_pages(SIZES.page_size))
-    own = runner.Runner(model := loader.allocate(), loader.setup, sizes)
+    loader = open_loader(folder, dtype="bfloat16", device="cpu", **options)
+    state_pages = describe(loader).state_pages(SIZES.page_size)
+    sizes = replace(SIZES, state_pages=state_pages, drafts=5 if loader.drafter else 0)
+    own = runner.Runner(loader.allocate(), loader.setup, sizes, loader.bank, loader.drafter)
     own._on_gpu = True
     with asked_kernels() as early:
         own.compile_kernels()
     assert "_decode" in early.values()
-    own.kv_store.fill_out()
+    for store in own._kv_stores:
+        store.fill_out()
     with asked_kernels() as late:
         for function, shape in own._every_shape():
             function(shape)
         for lines in range(1, LINES_AT_ONCE + 1):
-            model.logits(own._hidden[:lines].clone())
+            for rows in (None, torch.zeros(lines, dtype=torch.int32)):
+                own._logits(own._hidden[:lines].clone(), rows)
     return sorted({late[key] for key in late.keys() - early.keys()})
 
 
@@ -62,3 +66,10 @@ if __name__ == "__main__":
     compile_instead_of_launching(sys.argv[1])
     for path in map(Path, sys.argv[2:]):
         print(path.name, *late_kernels(path))
+        if (head := path / "head").exists():
+            drafters = ("[ngram]", str(path), str(head))
+            late = [
+                late_kernels(path, enable_lora=True, enable_prompt_adapter=True, speculative_model=each)
+                for each in drafters
+            ]
+            print(f"{path.name}+extras", *sorted(set().union(*late)))

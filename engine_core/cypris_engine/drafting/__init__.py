@@ -20,7 +20,7 @@ from cypris_proto.config import SpeculationConfig
 from cypris_proto.description import DrafterDescription, ModelDescription, Sizes
 from cypris_proto.worker_messages import Step
 
-ALLOWANCE = 0.015  # Of all time, for bets that fail.
+ALLOWANCE = 0.0125  # Of all time, for bets that fail.
 MOST_CREDIT = 1  # Plain steps. What one workload has gained, the next cannot lose.
 OVERDRAFT = 3  # Plain steps, for timing a shape: without its time, a context that was read is of no use.
 HOPEFUL_CHANCE, PROBE_DRAFTS = 0.9, 2

@@ -3,13 +3,12 @@
 So features follow their tokens through the prefix cache and the swap space. They take the room of a few more layers.
 """
 
-import math
 from dataclasses import replace
 
 from torch import Tensor
-from torch.nn.functional import pad
 
 from cypris_kernels.paged import Tokens
+from cypris_kernels.paged_lines import read_lines, write_lines
 from cypris_proto.config import EngineConfig, ParallelConfig
 from cypris_proto.description import Buffer, DrafterDescription
 from cypris_workers.layers.costs import Costs
@@ -46,29 +45,20 @@ class EagleDrafter(NetworkDrafter):
         return needs._replace(scratch=needs.scratch + taps)
 
     def keep(self, tapped: Tensor, tokens: Tokens) -> None:
-        self._store(self._head.fuse(tapped), tokens)
+        write_lines(self._head.fuse(tapped), *self._features(), tokens)
 
     def _inputs_for(self, hidden: Tensor) -> tuple[Tensor, Tokens]:
         token_ids, following = self._inputs.advance(len(hidden), earliest=1)
-        tokens = Tokens(following.rows, following.positions - 1)
-        features, pages, offsets = self._places(tokens)
-        hidden.copy_(features[pages, offsets].flatten(1)[:, : hidden.shape[1]])
+        read_lines(hidden, *self._features(), tokens := Tokens(following.rows, following.positions - 1))
         return token_ids, tokens
 
     def _logits(self, stream: Tensor, rows: Tensor, ahead: Tensor) -> Tensor:
         """The head's own feature stands in at the next position, until the model has computed that."""
-        self._store(stream, Tokens(rows, self._host.rows.lengths.device[rows] + ahead))
+        write_lines(stream, *self._features(), Tokens(rows, self._host.rows.lengths.device.gather(0, rows) + ahead))
         return super()._logits(stream, rows, ahead)
 
-    def _store(self, lines: Tensor, tokens: Tokens) -> None:
-        features, pages, offsets = self._places(tokens)
-        if spare := math.prod(features.shape[2:]) - lines.shape[1]:
-            lines = pad(lines, (0, spare))
-        features[pages, offsets] = lines.unflatten(1, features.shape[2:])
-
-    def _places(self, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
-        """All features as [pages, page size, ...], and the two indices of each token's."""
+    def _features(self) -> tuple[Tensor, Tensor]:
+        """Their store, and its page table."""
         assert self.kv_store
-        rows, features = self._host.rows, self.kv_store.memory[1:].permute(2, 4, 0, 1, 3, 5)
-        pages = rows.page_tables.device[self._group][tokens.rows, tokens.positions // rows.page_size]
-        return features, pages, tokens.positions % rows.page_size
+        rows, pieces = self._host.rows, self.kv_store.memory[1:].flatten(0, 1)
+        return pieces.view(*pieces.shape[:2], rows.page_size, -1), rows.page_tables.device[self._group]
