@@ -10,6 +10,7 @@ import torch
 from cypris_proto.adapters import Adapter, AdapterDescription, AdapterSource
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import NewRow, Step
+from cypris_workers.adapters.host_copy import PIECE_BYTES, HostCopy
 from cypris_workers.adapters.targets import adaptable
 from cypris_workers.adapters.weights import Lora, LowRank, SoftPrompt, TokenRows
 from cypris_workers.layers.parameters import checkpoint_tensors
@@ -130,6 +131,15 @@ def test_a_slot_holds_the_largest_adapter_and_the_host_only_what_there_is(folder
     assert bank.keep(2, random_lora(folder, 3)) < host_bytes / 2
     (result,) = engine.generate([[size - 1, 5]], 2, SCORED, [keep(engine, 3, largest)])
     assert result.finish == "length"
+
+
+@pytest.mark.parametrize("count", [0, 5, PIECE_BYTES + 3])
+def test_a_host_copy_fills_the_start_of_its_target(count):
+    target = torch.full(
+        (PIECE_BYTES + 9,), -1, dtype=torch.int16, device="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    (copy := HostCopy(values := torch.randint(999, (count,), dtype=torch.int16), target.device)).send_to(target)
+    assert torch.equal(target[:count].cpu(), values) and (target[count:] == -1).all() and copy.nbytes == 2 * count
 
 
 def test_what_is_beyond_a_limit_is_refused_with_its_flag(folder):

@@ -13,6 +13,7 @@ from cypris_proto.config import AdapterConfig
 from cypris_proto.description import Buffer, Sizes
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import Step
+from cypris_workers.adapters.host_copy import HostCopy
 from cypris_workers.adapters.image import Image, Layout
 from cypris_workers.adapters.loras import LoraSlots
 from cypris_workers.adapters.soft_prompts import SoftPromptSlots
@@ -27,7 +28,7 @@ from cypris_workers.runner.tables import Table
 
 @dataclass
 class _Kept:
-    image: Image | Tensor  # A LoRA's, or a soft prompt's.
+    image: Image | HostCopy  # A LoRA's, or a soft prompt's.
     vocab_size: int = 0
     slot: int | None = None  # The last that it was put in.
     copied: torch.cuda.Event | None = None

@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cypris_kernels.lora.slots import EMBEDDING, EMBEDDING_ROWS, FIRST_LAYER, GRAIN, HEAD, HEAD_ROWS, NO_TOKEN, Site
 from cypris_proto.config import AdapterConfig
 from cypris_proto.errors import StartupError
+from cypris_workers.adapters.host_copy import HostCopy
 from cypris_workers.adapters.targets import linear_layers
 from cypris_workers.adapters.weights import Lora, LowRank, TokenRows
 from cypris_workers.checkpoint.stored import type_name
 from cypris_workers.formats.cutting import Cut, Kept
 from cypris_workers.layers.linear import Embedding, MergedLinear
-from cypris_workers.layers.placement import ALIGNMENT, Arena
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.parallel.peers import Peers
-from cypris_workers.pinning import host_block
 
 UP, DOWN = 2, 1  # Fields of a directory's entry.
 
@@ -26,9 +26,9 @@ UP, DOWN = 2, 1  # Fields of a directory's entry.
 class Image(NamedTuple):
     """A line of each of `Slots`' tables. The weights may end early."""
 
-    weights: Tensor
-    directory: Tensor
-    token_ids: Tensor
+    weights: HostCopy
+    directory: HostCopy
+    token_ids: HostCopy
 
 
 class _Target(NamedTuple):
@@ -78,23 +78,18 @@ class Layout:
         self._check(lora)
         pieces = list(self._pieces(lora))
         sizes = [_in_grains(rows * width) for rows, width in (piece.shape for piece in pieces)]
-        shapes = ((sum(sizes),), dtype), ((self.entries, 3), torch.int32), ((2, self.extra), torch.int32)
-        size = sum(sizes) * dtype.itemsize + 4 * (3 * self.entries + 2 * self.extra) + len(shapes) * ALIGNMENT
-        arena = Arena(host_block(size, device))  # It starts as zeros.
-        image = Image(*(arena.allocate(*shape) for shape in shapes))
-
-        directory, start = image.directory.numpy(), 0
+        weights, directory, start = torch.zeros(sum(sizes), dtype=dtype), np.zeros((self.entries, 3), np.int32), 0
         for piece, size in zip(pieces, sizes, strict=True):
             (rows, width), values = piece.shape, _keep_columns(piece.values, piece.columns)[:, : piece.shape[1]]
-            place = image.weights[start : start + rows * width].view(rows, width)[: len(values), : values.shape[1]]
+            place = weights[start : start + rows * width].view(rows, width)[: len(values), : values.shape[1]]
             if not place.copy_(values if piece.scale == 1 else values.float() * piece.scale).isfinite().all():
                 raise StartupError(f"it has weights that are not finite in {type_name(dtype)}")
             directory[piece.entry, [0, piece.field]] = rows, start // GRAIN
             start += size
-        image.token_ids.fill_(NO_TOKEN)
+        token_ids = torch.full((2, self.extra), NO_TOKEN, dtype=torch.int32)
         for entry, own in self._token_rows(lora).items():
-            image.token_ids[entry, : len(own.ids)] = own.ids
-        return image
+            token_ids[entry, : len(own.ids)] = own.ids
+        return Image(*(HostCopy(part, device) for part in (weights, torch.from_numpy(directory), token_ids)))
 
     def _check(self, lora: Lora) -> None:
         """All ranks refuse alike, whatever they hold."""

@@ -43,7 +43,7 @@ class LoraSlots:
     def install(self, slot: int, image: Image, vocab_size: int) -> None:
         self._vocab_sizes[slot] = vocab_size
         for table, line in zip(self._slots[:3], image, strict=True):
-            table[slot, : len(line)].copy_(line, non_blocking=True)
+            line.send_to(table[slot])
 
     def assign(self, row: int, slot: int | None) -> None:
         if slot is None and row not in self.rows:

@@ -6,10 +6,10 @@ from torch import Tensor
 from cypris_proto.description import Buffer
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import NewRow, Step
+from cypris_workers.adapters.host_copy import HostCopy
 from cypris_workers.adapters.weights import SoftPrompt
 from cypris_workers.checkpoint.stored import type_name
 from cypris_workers.layers.costs import Costs
-from cypris_workers.pinning import host_block
 from cypris_workers.runner.tables import Table
 
 
@@ -18,7 +18,7 @@ class SoftPromptSlots:
 
     def __init__(self, count: int, most_tokens: int, width: int, dtype: torch.dtype, *, held: bool) -> None:
         """Only the ranks with the embedding hold any."""
-        self._most_tokens, self._width, self._dtype, self.held = most_tokens, width, dtype, held
+        self._most_tokens, self._width, self._dtype, self._held = most_tokens, width, dtype, held
         self._lines = count * most_tokens * held
         self.memory = Buffer(self._lines * width * dtype.itemsize, per_row=8)
         self._unread: dict[int, int] = {}  # By row: the virtual tokens that no step has computed yet.
@@ -28,7 +28,7 @@ class SoftPromptSlots:
         self._spans = Table((rows, 2))  # A row's first line of the embeddings, and its virtual tokens.
         return [self._spans]
 
-    def image_of(self, prompt: SoftPrompt, device: torch.device) -> Tensor:
+    def image_of(self, prompt: SoftPrompt, device: torch.device) -> HostCopy:
         tokens, width = prompt.embeddings.shape
         if tokens > self._most_tokens:
             raise StartupError(f"it has {tokens} virtual tokens, and --max-prompt-adapter-token is {self._most_tokens}")
@@ -36,17 +36,15 @@ class SoftPromptSlots:
             raise StartupError(f"its embeddings are {width} wide, and the model's are {self._width}")
         if not (values := prompt.embeddings.to(self._dtype)).isfinite().all():
             raise StartupError(f"it has embeddings that are not finite in {type_name(self._dtype)}")
-        if not self.held:
-            return values.new_empty(0, width)
-        return host_block(values.nbytes, device).view(self._dtype).view_as(values).copy_(values)
+        return HostCopy(values if self._held else values[:0], device)
 
-    def install(self, slot: int, image: Tensor) -> None:
-        self._embeddings[slot * self._most_tokens :][: len(image)].copy_(image, non_blocking=True)
+    def install(self, slot: int, image: HostCopy) -> None:
+        image.send_to(self._embeddings[slot * self._most_tokens :])
 
     def assign(self, new: NewRow, slot: int | None) -> None:
         self._spans.write(new.row, (0, 0) if slot is None else (slot * self._most_tokens, new.virtual_tokens))
         self._unread.pop(new.row, None)
-        if self.held and new.computed < new.virtual_tokens:
+        if self._held and new.computed < new.virtual_tokens:
             self._unread[new.row] = new.virtual_tokens - new.computed
 
     def are_read_by(self, step: Step) -> bool:
