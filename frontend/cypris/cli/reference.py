@@ -10,7 +10,7 @@ from cypris_proto.config import BatchConfig, ChatConfig, ClientConfig, FileConfi
 INTRODUCTION = """\
 # Options
 
-<!-- Written by `make options-page`. To change it, change proto/cypris_proto/config.py. -->
+<!-- Written by `make options-page`. To change it, change proto/cypris_proto/config/. -->
 
 `cypris run MODEL` and `cypris plan MODEL` take all of these, except those that are only for other commands.
 `cypris engine MODEL` takes run's without HTTP, and `cypris frontend` takes HTTP, the link and logging.

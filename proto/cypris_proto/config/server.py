@@ -1,0 +1,67 @@
+"""How clients reach the frontends, and how those reach the engine."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from cypris_proto.config.fields import Options, Text, option
+from cypris_proto.errors import StartupError
+
+TokensAsIds = Annotated[bool, option("In logprobs, write each token as token_id:ID.")]
+ResponseRole = Annotated[Text, option("The role of chat replies.")]
+
+
+class HttpConfig(Options, frozen=True, kw_only=True):
+    """HTTP"""
+
+    host: Annotated[Text, option("The address to listen on. 0.0.0.0 serves other machines.")] = "127.0.0.1"
+    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], option("The port. 0 picks a free one.")] = 2242
+    frontends: Annotated[Annotated[int, Meta(ge=1, le=256)], option("Frontend processes that share the port.")] = 1
+    api_keys: Annotated[
+        tuple[Text, ...],
+        option(
+            "Require one of these keys.",
+            "--api-key",
+            env=("CYPRIS_API_KEY", "APHRODITE_API_KEY"),
+            env_wins=True,
+        ),
+    ] = ()
+    admin_key: Annotated[
+        Text | None,
+        option(
+            "Turns the admin routes on, which need it. It is also an API key.",
+            env=("APHRODITE_ADMIN_KEY",),
+            env_wins=True,
+        ),
+    ] = None
+    allowed_origins: Annotated[tuple[Text, ...], option("Origins that browsers may call from.")] = ("*",)
+    allowed_methods: Annotated[tuple[Text, ...], option("Methods that they may use.")] = ("*",)
+    allowed_headers: Annotated[tuple[Text, ...], option("Headers that they may send.")] = ("*",)
+    allow_credentials: Annotated[bool, option("Let them send cookies and other credentials.")] = False
+    ssl_keyfile: Annotated[Text | None, option("The TLS private key.")] = None
+    ssl_certfile: Annotated[Text | None, option("The TLS certificate. With it the server speaks HTTPS.")] = None
+    ssl_ca_certs: Annotated[Text | None, option("The authorities that clients' certificates must come from.")] = None
+    ssl_cert_reqs: Annotated[
+        Literal[0, 1, 2], option("A client's certificate is not asked for (0), optional (1) or required (2).")
+    ] = 0
+    root_path: Annotated[str, option("The path prefix of a proxy in front, which may strip it or not.")] = ""
+    response_role: ResponseRole = "assistant"
+    return_tokens_as_token_ids: TokensAsIds = False
+    disable_log_requests: Annotated[bool, option("Do not log a line per finished request.")] = False
+
+    def __post_init__(self) -> None:
+        if self.ssl_cert_reqs and not (self.ssl_certfile and self.ssl_ca_certs):
+            raise StartupError("--ssl-cert-reqs needs --ssl-certfile and --ssl-ca-certs")
+
+
+class LinkConfig(Options, frozen=True, kw_only=True):
+    """Link between frontends and engine"""
+
+    engine: Annotated[
+        Text | None,
+        option("The engine's address: ipc://PATH or tcp://HOST:PORT. Default: a socket in a private folder."),
+    ] = None
+    engine_key: Annotated[
+        Annotated[str, Meta(min_length=16)] | None,
+        option("A shared secret of 16 or more characters. It authenticates and encrypts tcp://, which needs it."),
+    ] = None
