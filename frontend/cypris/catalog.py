@@ -13,6 +13,7 @@ from cypris_proto.adapters import Adapter
 from cypris_proto.engine_messages import Welcome
 
 KEPT_TEXTS = 16  # Adapters' own tokenizers and templates, with their processes. One that was let go is built again.
+KEPT_NAMES = 1024
 MOST_NAMED = 16  # In an error.
 
 
@@ -22,8 +23,8 @@ class Catalog:
     def __init__(self, welcome: Welcome) -> None:
         self.base = ServedModel(welcome)
         self.adapters: dict[str, Adapter] = {}  # By name. It is replaced, never changed.
-        # If so, an unknown name may be that of one that has gone, and the model must not stand in for it.
         self.takes_adapters = welcome.takes_adapters
+        self._former: tuple[str, ...] = ()  # The names of the last that were unloaded.
         self._texts: dict[str, ServedModel] = {}  # By key, least recently used first.
         self._texts_lock, self._building = threading.Lock(), threading.Lock()
         for adapter in welcome.adapters:
@@ -40,7 +41,13 @@ class Catalog:
         self.adapters = self.adapters | {adapter.source.name: adapter}
         self._trim()
 
+    def knows(self, name: str) -> bool:
+        """Also that of an adapter that has gone, for which the model must not stand in."""
+        return name in self.base.names or name in self.adapters or name in self._former
+
     def remove(self, adapter_id: int) -> None:
+        names = [name for name, adapter in self.adapters.items() if adapter.id == adapter_id]
+        self._former = (*self._former, *names)[-KEPT_NAMES:]
         self.adapters = {name: adapter for name, adapter in self.adapters.items() if adapter.id != adapter_id}
         self._trim()
 

@@ -110,10 +110,20 @@ async def test_cards_follow_the_engine_and_no_name_falls_back_to_the_base(rig):
     assert await listed(rig) == ["base", "tuned", "soft"]
     sent = await submission(rig, model="tuned")
     assert (sent.adapter, sent.tokens) == (4, encode(BASE, "Hi"))
-    for name in ("plain", "claude-x", "gpt-5"):
-        for path, body in ALL_ROUTES.items():
-            assert (await rig.call(path, body | {"model": name}))[0] == 404, path
+    for path, body in ALL_ROUTES.items():
+        assert (await rig.call(path, body | {"model": "plain"}))[0] == 404, path
     assert (await rig.call("/v1/models/plain"))[0] == 404
+
+
+@with_frontend
+async def test_the_model_stands_in_for_a_vendors_name_that_no_adapter_has_had(rig):
+    for path, name in (("/v1/messages", "claude-x"), ("/v1/responses", "gpt-5")):
+        body = GENERATING[path] | {"model": name}
+        assert (await rig.call(path, body))[1]["model"] == "base"
+        await rig.tell(messages.AdapterAdded(lora(4, name)))
+        assert (await rig.call(path, body))[1]["model"] == name
+        await rig.tell(messages.AdapterRemoved(4))
+        assert (await rig.call(path, body))[0] == 404
 
 
 @with_frontend

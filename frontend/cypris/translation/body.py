@@ -28,7 +28,7 @@ class TranslatedBody(ModelBody, kw_only=True):
 
     def served_model(self, catalog: Catalog) -> ServedModel:
         """Agents ask for their vendor's models unless told otherwise, and for side tasks even then."""
-        stands_in = self.model and not catalog.takes_adapters and self.VENDORS_MODELS.match(self.model)
+        stands_in = self.model and not catalog.knows(self.model) and self.VENDORS_MODELS.match(self.model)
         return catalog.model(None if stands_in else self.model)
 
 
