@@ -129,6 +129,14 @@ def test_a_stage_with_room_suggests_another_split():
         plan_sizes(EngineConfig(), ParallelConfig(pipeline_parallel_size=2), stages)
 
 
+def test_large_slots_for_adapters_are_named_where_room_is_short(caplog):
+    caplog.set_level(logging.INFO)
+    plan(rank(buffers={"adapters": Buffer(GIB)}), length=4096)
+    assert "--max-loras" not in caplog.text
+    with pytest.raises(StartupError, match=r"slots take 30\.00 GiB, which --max-loras"):
+        plan(rank(buffers={"adapters": Buffer(30 * GIB)}))
+
+
 def test_flags_are_combined_where_no_single_one_keeps_the_length():
     engine = EngineConfig(max_model_len=100000, gpu_memory_utilization=0.75)
     assert make_plan(engine, ParallelConfig(), describe()).remedies == [

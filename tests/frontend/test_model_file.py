@@ -60,13 +60,14 @@ def test_the_servers_options_are_ignored_by_name():
         (("", b"model: m\nconfig: other.yaml"), 400, "no option 'config'"),
         (("", b"model: m\nworker_cls: a.b"), 400, "worker_cls a.b is not supported"),
         (("", b"model: \xff"), 400, "not UTF-8"),
+        (("", b"model: m\nrope_scaling: {factor: 99999999999999999999999}"), 400, "serialize ints"),
         (("", b"#" * (2**20 + 1)), 413, "limit"),
         (form(config_file=("c.yaml", b"model: m\ndtype: int3")), 400, "config_file, line 2: dtype"),
         (form(config=("c.yaml", b"model: m")), 400, "config_file: it is required"),
         (("multipart/form-data", b"model: m"), 400, "not a whole multipart form"),
         (("multipart/form-data; boundary=b", b'--b\r\nContent-Disposition: form-data; name="request"'), 400, "whole"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_fault_is_named(upload, status, cause):
     with pytest.raises(ApiError, match=cause) as refusal:

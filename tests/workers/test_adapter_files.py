@@ -260,6 +260,24 @@ def test_limits_follow_the_adapters_that_are_named(written, plain):
     assert settle(off, model) is off
     with pytest.raises(StartupError, match=r"the adapter 'lost': the folder .* does not exist"):
         settle(AdapterConfig(lora_modules=(f"lost={plain / 'absent'}",)), model)
+    with pytest.raises(StartupError, match=r"the adapter 'lost': the folder .* does not exist"):
+        settle(AdapterConfig(lora_modules=("lost=~no-such-user/a",)), model)
+    with pytest.raises(StartupError, match="the adapter 'a': it has rank 4, and --max-lora-rank is 2"):
+        settle(AdapterConfig(**named, max_lora_rank=2), model)
+    with pytest.raises(StartupError, match="the adapter 'b': it has 6 virtual tokens"):
+        settle(AdapterConfig(**named, max_prompt_adapter_token=5), model)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_template_that_no_chat_could_use_is_not_served(written, plain):
+    speaker = Reader(written / "base", speaks=True)
+    (plain / "chat_template.jinja").write_text("")
+    assert speaker.describe(plain).text is None
+    shutil.copy(written / "tokens" / "tokenizer.json", plain)
+    assert speaker.describe(plain).text.vocab_size == VOCAB
+    (plain / "chat_template.jinja").write_text(OWN_TEMPLATE)
+    with pytest.raises(StartupError, match=r"writes the added token '<\|turn\|>'.*save_embedding_layers"):
+        speaker.describe(plain)
 
 
 def test_its_own_tokenizer_template_and_end_token(reader, written):

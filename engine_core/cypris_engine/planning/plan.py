@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from cypris_proto.byte_sizes import GIB, MIB
+from cypris_proto.byte_sizes import GIB, MIB, show_size
+
+SMALL = 64 * MIB  # Not worth a line of advice.
 
 
 class RankPlan(Struct, frozen=True):
@@ -72,6 +74,11 @@ def advice(plan: Plan) -> str:
         lines.append(f"As an estimate, --tensor-parallel-size {width} should fit, on {cards} cards like this.")
     if plan.pipeline_parallel_size > 1 and max(rank.available - rank.total for rank in plan.ranks) > GIB:
         lines.append("Some stages have room to spare: --pipeline-layers can give them more of the layers.")
+    if (lines or not plan.fits) and (slots := max(rank.buffers.get("adapters", 0) for rank in plan.ranks)) > SMALL:
+        lines.append(
+            f"The adapters' slots take {show_size(slots)}, which --max-loras, --max-lora-rank and "
+            "--max-prompt-adapters decide."
+        )
     if not lines and not plan.fits:
         return "No flag makes room: free some memory, or take a smaller or quantized model."
     return "\n".join(lines)

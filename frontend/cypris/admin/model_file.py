@@ -36,7 +36,8 @@ def read_upload(content_type: str, body: bytes) -> tuple[LoadModel, str]:
         ignored = [place for place in values if place not in places or place in LASTING_OPTIONS]
         arguments = dict.fromkeys(places) | {place: value for place, value in values.items() if place not in ignored}
         change = LoadModel(*read_engine_options(argparse.Namespace(**arguments), environment=False))
-    except StartupError as error:
+        msgspec.msgpack.encode(change)  # JSON's whole numbers may be too large for the link.
+    except (StartupError, OverflowError) as error:
         raise BadRequestError(None, str(error)) from None
     return change, f" Ignored {', '.join(ignored)}: only the server's start sets these." if ignored else ""
 

@@ -21,7 +21,7 @@ from cypris_workers.adapters.files import list_weights, read_config
 from cypris_workers.adapters.names import LayerNames, Table
 from cypris_workers.adapters.own_text import BaseText, read_own_text
 from cypris_workers.adapters.reading import LoraReader, read_soft_prompt
-from cypris_workers.adapters.settings import LoraSettings, read_settings
+from cypris_workers.adapters.settings import LoraSettings, check_rank, check_virtual_tokens, read_settings
 from cypris_workers.adapters.token_rows import BaseTable
 from cypris_workers.adapters.weights import Lora, SoftPrompt
 from cypris_workers.checkpoint.banks import Bank, Matched
@@ -48,19 +48,21 @@ class Base:
 
 
 def settle(options: AdapterConfig, model: ModelConfig) -> AdapterConfig:
-    """Fills in the limits that default to what the named adapters need. It reads only their configs."""
+    """Fills in the limits that default to what the named adapters need, and checks given ones, by configs alone."""
     if not (options.lora_slots or options.soft_prompt_slots):
         return options
     rank, tokens = RANKS[0], VIRTUAL_TOKENS[0]
     for source in options.named():
         try:
             settings = read_settings(read_config(_repository(source, model)), source.kind)
+            if isinstance(settings, LoraSettings):
+                check_rank(settings.lowest_rank, options)  # Only its tensors tell whether a layer has a higher one.
+                rank = max(rank, settings.highest_rank)
+            else:
+                check_virtual_tokens(settings.num_virtual_tokens, options)
+                tokens = max(tokens, settings.num_virtual_tokens)
         except (StartupError, OSError) as error:
             raise StartupError(f"cannot load the adapter {source.name!r}: {error}") from None
-        if isinstance(settings, LoraSettings):
-            rank = max(rank, settings.highest_rank)
-        else:
-            tokens = max(tokens, settings.num_virtual_tokens)
     return replace(
         options,
         max_lora_rank=options.max_lora_rank or min(rank, RANKS[1]),

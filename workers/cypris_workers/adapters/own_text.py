@@ -96,11 +96,22 @@ def _main(launch: TextLaunch, parent: Parent) -> None:
 def gather_text(base: BaseText, repository: Repository, folder: Path, vocab_size: int) -> TextInterface:
     theirs = Tokenizer.from_str(base.served.tokenizer.definition.decode())
     tokenizer, files = _read_tokenizer(base, repository, folder)
+    _check_template(tokenizer, theirs, files.chat_template or "", vocab_size)
     generation = read_json(folder / GENERATION, required=False)
     ends = {token for token in base.served.end_tokens if tokenizer.id_to_token(token) == theirs.id_to_token(token)}
     ends |= named_end_token(tokenizer, files.special_tokens) | end_tokens_in(generation)
     defaults = base.served.sampling_defaults | sampling_defaults(generation)
     return TextInterface(vocab_size, files, _below(vocab_size, sorted(ends)), defaults)
+
+
+def _check_template(tokenizer: Tokenizer, theirs: Tokenizer, template: str, vocab_size: int) -> None:
+    """Other added tokens may lack rows: one for padding often does, and so do some of the base's own."""
+    for token, added in sorted(tokenizer.get_added_tokens_decoder().items()):
+        if token >= vocab_size and added.content in template and theirs.token_to_id(added.content) is None:
+            raise StartupError(
+                f"its chat template writes the added token {added.content!r}, but it has no row of the embedding for "
+                "it: save it with save_embedding_layers=True"
+            )
 
 
 def _read_tokenizer(base: BaseText, repository: Repository, folder: Path) -> tuple[Tokenizer, TokenizerFiles]:
@@ -116,7 +127,7 @@ def _read_tokenizer(base: BaseText, repository: Repository, folder: Path) -> tup
     templates = read_templates(folder, settings)
     if any(len(template or "") > LARGEST_TEMPLATE for template in templates.values()):
         raise StartupError(f"its chat template is longer than the limit of {LARGEST_TEMPLATE} characters")
-    if templates["chat_template"] not in (None, base.shipped_template):
+    if templates["chat_template"] not in (None, "", base.shipped_template):
         files = replace(files, **templates)
     elif base.shipped_template == files.chat_template and templates["tool_template"]:
         files = replace(files, tool_template=templates["tool_template"])

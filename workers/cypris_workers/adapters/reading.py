@@ -12,7 +12,7 @@ from cypris_proto.config import AdapterConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.adapters.files import Saved
 from cypris_workers.adapters.names import LayerNames, Table
-from cypris_workers.adapters.settings import LoraSettings, SoftPromptSettings
+from cypris_workers.adapters.settings import LoraSettings, SoftPromptSettings, check_rank, check_virtual_tokens
 from cypris_workers.adapters.token_rows import BaseTable, SavedRows, read_token_rows
 from cypris_workers.adapters.weights import Lora, LowRank, SoftPrompt
 from cypris_workers.checkpoint.sources import Source, unpacked
@@ -51,8 +51,7 @@ def read_soft_prompt(
         raise StartupError(f"it has {some(others)}, but a soft prompt may have only prompt_embeddings")
     if not tensors:
         raise StartupError("it has no prompt_embeddings")
-    if (count := settings.num_virtual_tokens) > (most := options.max_prompt_adapter_token):
-        raise StartupError(f"it has {count} virtual tokens, and --max-prompt-adapter-token is {most}")
+    check_virtual_tokens(count := settings.num_virtual_tokens, options)
     return SoftPrompt(tensors["prompt_embeddings"].check(count, width).finite())
 
 
@@ -156,8 +155,7 @@ class LoraReader:
     def _low_rank(self, settings: LoraSettings, module: _Module, outputs: int, inputs: int) -> LowRank:
         if not ((down := module.tensors.get("down")) and (up := module.tensors.get("up"))):
             raise StartupError(f"it lacks lora_{'B' if down else 'A'} of {module.path}")
-        if (rank := settings.rank_of(module.path)) > (most := self.options.max_lora_rank or 0):
-            raise StartupError(f"it has rank {rank}, and --max-lora-rank is {most}")
+        check_rank(rank := settings.rank_of(module.path), self.options)
         down, up = down.check(rank, inputs), up.check(outputs, rank)
         return LowRank(down.finite(), up.finite(), settings.scale_of(module.path))
 

@@ -9,6 +9,7 @@ import regex  # type: ignore[import-untyped]
 from msgspec import Meta, Struct
 
 from cypris_proto.adapters import AdapterKind
+from cypris_proto.config import AdapterConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.adapters.files import CONFIG
 
@@ -67,6 +68,10 @@ class LoraSettings(Struct):
     def highest_rank(self) -> int:
         return max([self.r, *(self.rank_pattern or {}).values()])
 
+    @property
+    def lowest_rank(self) -> int:
+        return min([self.r, *(self.rank_pattern or {}).values()])
+
     def rank_of(self, path: str) -> int:
         return int(_by_pattern(self.rank_pattern, path, self.r))
 
@@ -119,6 +124,16 @@ def read_settings(config: dict[str, Any], kind: AdapterKind) -> LoraSettings | S
             "path_initial_model_for_weight_conversion, or serve the changed base and set the option to true"
         )
     return settings
+
+
+def check_rank(rank: int, options: AdapterConfig) -> None:
+    if options.max_lora_rank and rank > options.max_lora_rank:
+        raise StartupError(f"it has rank {rank}, and --max-lora-rank is {options.max_lora_rank}")
+
+
+def check_virtual_tokens(count: int, options: AdapterConfig) -> None:
+    if 0 < (most := options.max_prompt_adapter_token) < count:
+        raise StartupError(f"it has {count} virtual tokens, and --max-prompt-adapter-token is {most}")
 
 
 def _convert(config: dict[str, Any], kind: AdapterKind) -> LoraSettings | SoftPromptSettings:

@@ -47,7 +47,7 @@ class Repository:
 
     def fetch(self, patterns: list[str], unwanted: Sequence[str] = ()) -> Path:
         """A folder that holds the matching files, if the model has any. Subfolders count only if a pattern has one."""
-        local = Path(self.name).expanduser()
+        local = Path(os.path.expanduser(self.name))
         if local.is_dir():
             return local
         if local.exists():
