@@ -161,6 +161,14 @@ def test_sampled_sequences_follow_the_models_distribution(target, tmp_path):
     assert 0.3 < engine.drafting.tally.accepted / engine.drafting.tally.drafted < 0.8
 
 
+@pytest.mark.parametrize(("family", "shares"), [("llama", True), ("mistral", False)])
+def test_only_a_drafter_without_windows_reads_prefixes_together(family, shares, target):
+    """That kernel does not compile with a window, so a card could not start."""
+    engine = LocalEngine(target()[0], **EXACT, speculative_model=str(target(family)[0]))
+    shapes = [shape for _, shape in engine.runner._drafter.every_shape() if isinstance(shape, tuple)]
+    assert any(shape.has_prefixes for shape in shapes) == shares
+
+
 def test_the_plan_counts_the_drafters_weights_and_cache(target):
     folder, _ = target()
     plain, drafted = (describe(open_loader(folder, speculative_model=own)) for own in (None, str(folder)))

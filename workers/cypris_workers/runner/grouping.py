@@ -1,6 +1,7 @@
 """Which layers share a page table. A page has room for the same number of layers in every group."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cypris_proto.description import LayerGroup, widest_group
@@ -13,6 +14,7 @@ class Grouping(NamedTuple):
     groups: list[LayerGroup]  # The same on every rank.
     attending: list[list[int]]  # The stage's own layers, in each group of attention layers.
     recurrent: list[int]
+    has_own_windows: bool = False  # A drafter's layers may see less than their group keeps.
 
     @property
     def depth(self) -> int:
@@ -21,8 +23,8 @@ class Grouping(NamedTuple):
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether rows can have all the pages of a prefix in common."""
-        return self.groups == [LayerGroup()]
+        """Whether rows can have all the pages of a prefix in common, and read all of them."""
+        return self.groups == [LayerGroup()] and not self.has_own_windows
 
 
 def group_layers(config: DecoderConfig, stages: list[range], stage: int) -> Grouping:
@@ -47,6 +49,7 @@ def group_layers(config: DecoderConfig, stages: list[range], stage: int) -> Grou
     return Grouping(groups, own, [layer for layer in stages[stage] if layer in recurrent])
 
 
-def lodge_layers(layers: int, groups: list[LayerGroup]) -> Grouping:
+def lodge_layers(windows: Sequence[int | None], groups: list[LayerGroup]) -> Grouping:
     """For a drafter, whose layers all use one of the model's page tables."""
-    return Grouping(groups, [list(range(layers * (index == widest_group(groups)))) for index in range(len(groups))], [])
+    attending = [list(range(len(windows))) if index == widest_group(groups) else [] for index in range(len(groups))]
+    return Grouping(groups, attending, [], any(windows))

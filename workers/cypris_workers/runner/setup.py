@@ -36,7 +36,7 @@ class Setup:
     @property
     def grouping(self) -> Grouping:
         if self.host_groups:
-            return lodge_layers(len(self.config.windows), self.host_groups)
+            return lodge_layers(self.config.windows, self.host_groups)
         return group_layers(self.config, stage_layers(len(self.config.windows), self.peers), self.peers.stage)
 
     @property
