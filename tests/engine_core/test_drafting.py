@@ -99,6 +99,21 @@ def test_drafts_start_again_when_a_text_becomes_predictable():
     assert speedup(LOOKUP, lambda tokens: len(tokens) > 130, 0.3, output=500, requests=1) > 1.8
 
 
+@pytest.mark.parametrize(("drafter", "prompt"), [(LOOKUP, 10), (HEAD, 10), (HEAD, 40)])
+def test_a_stall_in_the_first_step_with_drafts_does_not_end_them(drafter, prompt):
+    usual, stalls = card(drafter, 0.01), [200]
+
+    def seconds(step):
+        return stalls.pop() if stalls and step.drafts else usual(step)
+
+    rig = DraftingRig(ROOMY, drafter, lambda _: 0.85, seconds)
+    rig.worker._seen = lambda *_: ()
+    for number in range(10):
+        rig.add([number] * prompt, 150)
+        rig.finish()
+    assert not stalls and rig.drafting.tally.accepted > 300
+
+
 def test_a_drafter_reads_a_cached_prefix_only_once():
     rig = DraftingRig(ROOMY, MODEL, lambda _: 1, fixed_draft_length=True)
     first = rig.add(random.Random(0).choices(range(VOCAB), k=300), 40)

@@ -103,6 +103,8 @@ class Drafting:
             if step.drafts and all(count <= SHORT_GAP for _, _, count in step.catch_up):
                 shape = Shape.of(max(step.drafts), sum(map(bool, step.drafts)), requests)
                 seconds = costs.record_drafted(shape, seconds)
+            read, drafts = sum(count for _, _, count in step.catch_up), max(step.drafts, default=0)
+            seconds = min(seconds, self._costs.most_seconds(read, drafts, costs.plain_seconds))
             self._credit += costs.plain_seconds * tokens / requests - seconds
         self._credit = min(self._credit, MOST_CREDIT * costs.plain_seconds)
 

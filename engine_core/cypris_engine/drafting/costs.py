@@ -32,6 +32,7 @@ class LoadCosts:
     pass_cost: float  # A first guess for each draft.
     plain_seconds: float = 0  # 0 until one was measured.
     extras: dict[Shape, float] = field(default_factory=dict)
+    _doubted: set[Shape] = field(default_factory=set)  # Their first time was far above the guess, and was dropped.
     _since_plain: int = 0
     _steps: int = 0
 
@@ -62,10 +63,14 @@ class LoadCosts:
 
     def record_drafted(self, shape: Shape, seconds: float) -> float:
         """Returns the seconds, without what an outlier adds."""
-        ratio = seconds / self.plain_seconds
+        ratio, expected = seconds / self.plain_seconds, self.ratio(shape)
         if shape in self.extras:
-            ratio = min(ratio, OUTLIER * self.ratio(shape))
-        self.extras[shape] = (_blend(self.ratio(shape), ratio) if shape in self.extras else ratio) - 1
+            ratio = min(ratio, OUTLIER * expected)
+            self.extras[shape] = _blend(expected, ratio) - 1
+        elif ratio <= OUTLIER * expected or shape in self._doubted:
+            self.extras[shape] = ratio - 1
+        else:
+            self._doubted.add(shape)
         return ratio * self.plain_seconds
 
 
@@ -88,6 +93,11 @@ class StepCosts:
 
     def catch_up_seconds(self, tokens: int) -> float:
         return tokens * self._prompt_token_seconds * self._relative_size
+
+    def most_seconds(self, tokens: int, drafts: int, plain_seconds: float) -> float:
+        """Of a step in which the drafter reads `tokens`, if it were as slow as the model. The rest is an outlier."""
+        own = tokens * self._prompt_token_seconds + drafts * plain_seconds
+        return OUTLIER * (plain_seconds + own * max(1, self._relative_size))
 
 
 def _blend(known: float, measured: float, weight: float = SMOOTHING) -> float:
