@@ -66,8 +66,9 @@ def test_real_clients_on_two_frontends(tiny, made, tmp_path):
             message = theirs.messages.create(model="own", messages=HI, max_tokens=COUNT, extra_body=shared)
             assert (message.model, message.content[0].text) == ("own", expected)
             assert theirs.messages.count_tokens(model="own", messages=HI).input_tokens == len(made.chat)
+        assert client.responses.create(model="gpt-5", input="Hi", max_output_tokens=COUNT).model == "tiny"
         with pytest.raises(openai.NotFoundError):
-            client.responses.create(model="gpt-5", input="Hi")
+            client.responses.create(model="gone", input="Hi")
 
         fields = {"guided_choice": ["yes", "no"], "logprobs": True}
         (choice,) = client.chat.completions.create(model="own", messages=HI, extra_body=fields).choices
