@@ -103,8 +103,12 @@ class KVCache:
         return True
 
     def first_for_drafter(self, request: Request) -> int:
-        """The earliest position that still has its page, in a step that has given the request one token."""
-        return self._policies.attention[self._drafter_group].first_needed(request.scheduled - 1)
+        """The earliest position that it may compute, in a step that has given the request one token.
+
+        It looks back half a window, and so never at a page that was given back.
+        """
+        first = self._policies.attention[self._drafter_group].first_needed(request.scheduled - 1)
+        return first and (first + request.scheduled) // 2
 
     def end_step(self) -> None:
         """The step being built is complete, so later ones may have the pages that it is the last to read."""

@@ -23,7 +23,7 @@ class AdapterDescription(Struct, frozen=True):
     digest: str  # Of all that decides what it computes. It salts the prefix cache.
     host_bytes: int  # On this rank.
     virtual_tokens: int = 0  # A soft prompt's. They take the first positions of the context.
-    # If it has a tokenizer, a template, end tokens or a vocabulary size of its own. From the sampling rank.
+    # If it has a tokenizer, a template, end tokens or a vocabulary size of its own. From rank 0.
     text: TextInterface | None = None
 
 

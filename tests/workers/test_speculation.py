@@ -92,6 +92,19 @@ def test_a_model_accepts_all_its_own_drafts(family, target):
     assert engine.drafting.tally.accepted == engine.drafting.tally.drafted > 100
 
 
+def test_a_drafter_reads_no_page_that_was_given_back(target):
+    """After a prefix hit their entries are page 0, where a card's padding leaves anything."""
+    folder, _ = target("mistral")
+    engine = LocalEngine(folder, **FIXED, speculative_model=str(folder))
+    prompt = PROMPTS[1][:65]
+    engine.generate([prompt], 1, GREEDY)
+    memory = engine.runner._drafter.kv_store.memory
+    with torch.inference_mode():
+        memory[:, :, 0] = torch.nan
+    (result,) = engine.generate([prompt], 20, GREEDY)
+    assert result.cached_tokens and engine.drafting.tally.drafted and not memory[:, :, 1:].isnan().any()
+
+
 def test_a_heads_logits_in_the_engine_are_those_of_the_reference(target, tmp_path, monkeypatch):
     folder, model = target()
     prompt, head = PROMPTS[1], write_head(folder, tmp_path, draft_vocab_size=300)

@@ -43,11 +43,11 @@ class NetworkDrafter(Drafter):
     def __init__(
         self, description: DrafterDescription, weights: Weights, weight_bytes: int, own: Setup, target: Setup
     ) -> None:
-        """Its KV takes the page numbers of the model's widest layer group, so it sees no further back than that."""
+        """Its KV takes the page numbers of the model's widest layer group, and half of its window, if it has one."""
         self.description, self._weights, self._weight_bytes, self._target = description, weights, weight_bytes, target
         groups, self._config = target.grouping.groups, own.config
         self._group = widest_group(groups)
-        limit = groups[self._group].window
+        limit = -(-(groups[self._group].window or 0) // 2)
         windows = [min(filter(None, (window, limit)), default=None) for window in own.config.windows]
         self._setup = replace(own, config=replace(own.config, windows=windows), host_groups=groups)
 
