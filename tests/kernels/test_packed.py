@@ -123,6 +123,8 @@ def test_every_layout_on_hopper(form, dtype):
     weight = random_packed(208, 1024, 1024, group, torch.float32 if group == 32 else dtype, **form)
     for tokens in (1, 3, 300):
         check_product(packed_linear_triton, weight, tokens, dtype, gated=dtype == torch.float16)
+    wide = random_packed(28672, 1024, 1024, group, torch.float32 if group == 32 else dtype, **form)
+    check_product(packed_linear_triton, wide, 5, dtype, gated=True)  # Simple layouts get the tile of 8 tokens.
 
 
 @hopper_only
@@ -152,7 +154,7 @@ def test_every_narrow_tile(shape, dtype):
 def test_chosen_tiles_divide_the_matrix_and_fit_the_card(monkeypatch):
     monkeypatch.setattr(card, "current", lambda: CARDS["sm_90"][1])
     for outputs, columns in [(6144, 4096), (4096, 14336), (8192, 29568), (151936, 896), (16, 128)]:
-        for tokens in (2, 16, 33, 200, 700, 8192):
+        for tokens in (2, 5, 16, 33, 200, 700, 8192):
             for bits, narrow in [(4, False), (8, False), (8, True)]:
                 shape, fold, splits = hopper_tile(tokens, outputs, columns, bits, narrow=narrow)
                 assert columns % (shape.columns * fold) == 0 and columns // shape.columns >= splits

@@ -29,12 +29,13 @@ def packed_linear_triton(
         x = reorder_triton(x, weight.order)
     on_hopper = suits_hopper(weight, half)
     sizes = (len(x), len(weight), layout.columns, layout.bits)
+    intricate = layout.stepped or layout.shift == "offsets" or layout.bits not in (4, 8) or layout.kind == "table"
     if half and len(x) == 1 and card.current().nvidia:
         vector_linear(result, x, weight, bias, gated, vector_tile(len(weight), layout.columns, layout.bits))
     elif on_hopper and layout.activation_peak and (tile := hopper_tile(*sizes, narrow=True)):
         dtype = torch.float8_e4m3fn if layout.kind == "float8" else torch.int8
         hopper_linear(result, *narrow_triton(x, dtype, layout.activation_peak), weight, bias, gated, tile)
-    elif on_hopper and (tile := hopper_tile(*sizes, narrow=False)):
+    elif on_hopper and (tile := hopper_tile(*sizes, narrow=False, intricate=intricate)):
         hopper_linear(result, x, None, weight, bias, gated, tile)
     elif half and len(x) <= MOST_TOKENS:
         matrix_linear(result, x, weight, bias, gated)

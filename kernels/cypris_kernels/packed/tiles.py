@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cypris_kernels import card, tile_table
 from cypris_kernels.linear.epilogue import MOST_SPLIT_BLOCKS
 
-TOKEN_COUNTS = (4, 16, 32, 64, 128, 192, 256, 384, 512)  # Measured. Beyond them, counts go up by GRAIN.
+TOKEN_COUNTS = (4, 8, 16, 32, 64, 128, 192, 256, 384, 512)  # Measured. Beyond them, counts go up by GRAIN.
 GRAIN = 128
 SPLITS = (1, 2, 4)
 MOST_FOLDED_TOKENS = 32
@@ -65,8 +65,10 @@ class Costs(NamedTuple):
     split: float
 
 
+FEW_TOKENS, FEW_TOKENS_WITH_ROOM = Shape(8, 128, 256, 4, 80), Shape(16, 64, 256, 4, 80)
 UNPACKING_SHAPES = {
-    Shape(16, 64, 256, 4, 80): Costs(1.0, 1.1, 0.7, 0.6),
+    FEW_TOKENS: Costs(1.4, 1.0, 0.7, 3.9),
+    FEW_TOKENS_WITH_ROOM: Costs(1.0, 1.1, 0.7, 0.6),
     Shape(32, 64, 256, 4, 80): Costs(1.1, 1.0, 0.7, 1.5),
     Shape(32, 128, 256, 3, 80): Costs(1.9, 1.2, 0.8, 3.9),
     Shape(64, 64, 256, 4, 104): Costs(2.1, 0.0, 1.3, 2.4),
@@ -100,8 +102,10 @@ def vector_rule(columns: int) -> VectorTile:
     return VectorTile(2, 1 if columns <= 1024 else 2 if columns <= 8192 else 4)
 
 
-def hopper_tile(tokens: int, outputs: int, columns: int, bits: int, *, narrow: bool) -> HopperTile | None:
-    """None if no tile divides the matrix."""
+def hopper_tile(
+    tokens: int, outputs: int, columns: int, bits: int, *, narrow: bool, intricate: bool = False
+) -> HopperTile | None:
+    """None if no tile divides the matrix. Unpacking an `intricate` one takes more registers than FEW_TOKENS has."""
     rounded = next((count for count in TOKEN_COUNTS if count >= tokens), -(-tokens // GRAIN) * GRAIN)
     product = Product(rounded, outputs, columns, narrow)
     if measured := tile_table.measured(product.key):
@@ -110,6 +114,8 @@ def hopper_tile(tokens: int, outputs: int, columns: int, bits: int, *, narrow: b
         tile = tiles[0]
     else:
         return None
+    if intricate and tile.shape == FEW_TOKENS:
+        tile = tile._replace(shape=FEW_TOKENS_WITH_ROOM)
     room = card.current().shared_bytes - SPARE_SHARED_BYTES
     return tile._replace(shape=tile.shape.within(room, bits, 1 if narrow else 2))
 
@@ -131,6 +137,8 @@ def _estimate(product: Product, tile: HopperTile, costs: Costs) -> float:
     turns, rest = divmod(product.columns, shape.columns * fold)
     blocks = math.ceil(product.tokens * fold / shape.tokens) * math.ceil(product.outputs * fold / shape.rows)
     if rest or product.outputs % 16 or (splits > 1 and (turns < splits or blocks > MOST_SPLIT_BLOCKS)):
+        return math.inf
+    if shape == FEW_TOKENS and product.tokens > shape.tokens:  # Its cost holds only where one tile has all tokens.
         return math.inf
     if product.tokens > TOKEN_COUNTS[-1] and shape.tokens * shape.rows < 128 * 128:  # The L2 cache would bound it.
         return math.inf
