@@ -137,6 +137,11 @@ def test_large_slots_for_adapters_are_named_where_room_is_short(caplog):
         plan(rank(buffers={"adapters": Buffer(30 * GIB)}))
 
 
+def test_a_large_drafter_is_named_where_room_is_short():
+    with pytest.raises(StartupError, match=r"The drafter takes 30\.00 GiB"):
+        plan(rank(buffers={"drafter": Buffer(30 * GIB)}))
+
+
 def test_flags_are_combined_where_no_single_one_keeps_the_length():
     engine = EngineConfig(max_model_len=100000, gpu_memory_utilization=0.75)
     assert make_plan(engine, ParallelConfig(), describe()).remedies == [

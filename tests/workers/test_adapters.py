@@ -38,9 +38,9 @@ SHARED, COUNT, TOLERANCE = 300, 5, 2e-3  # Every vocabulary has the shared token
 SCORED = Sampling(temperature=0, logprobs=SHARED, prompt_logprobs=SHARED)
 LENGTHS = (60, 5, 17, 33, 2, 49)  # Steps have 48 tokens, so prompts are chunked beside others' decoding.
 TABLES = ["embed_tokens", "lm_head"]
-PATTERNS = {
-    "rank_pattern": {r"layers\.1\.mlp\.up_proj": 24, "up_proj": 1, "proj": 3, r"^model\..*\.[kv]_proj": 9},
-    "alpha_pattern": {"q_proj": 20, r"0\.self_attn\.q_proj": 1, "layers.0.mlp.down_proj": 2.5},
+PATTERNS = {  # The first match wins. They are sorted, since peft before 0.22 saves them so.
+    "rank_pattern": {r"^model\..*\.[kv]_proj": 9, r"layers\.1\.mlp\.up_proj": 24, "proj": 3, "up_proj": 1},
+    "alpha_pattern": {r"0\.self_attn\.q_proj": 1, "layers.0.mlp.down_proj": 2.5, "q_proj": 20},
 }
 # peft refuses Jamba's out_proj, and transformers reads the weight of its dt_proj without calling the layer.
 PASSED_OVER = {"deepseek_v2": ("kv_b_proj",), "deepseek_v3": ("kv_b_proj",), "jamba": ("out_proj", "dt_proj")}

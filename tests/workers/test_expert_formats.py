@@ -19,7 +19,7 @@ from cypris_proto.errors import StartupError
 from cypris_proto.sampling import Sampling
 from cypris_workers.checkpoint import stored
 from cypris_workers.formats import quantized
-from cypris_workers.loader import Loader
+from cypris_workers.model_loader import ModelLoader
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.random_checkpoint import GGUF_FORMATS, SHAPES, write_checkpoint
 from tests.support import packers
@@ -242,7 +242,9 @@ def test_experts_are_quantized_while_loading_and_routers_are_not(family, method,
 @pytest.mark.parametrize("share", [0.3, 1])
 def test_offloaded_experts_give_the_same_logits(share, tmp_path, monkeypatch):
     reference = write(tmp_path, *CASES["an order for each matrix"])
-    monkeypatch.setattr(Loader, "_bytes_to_offload", lambda self: self._engine.cpu_offload_gb * 2**30)  # Even on a CPU.
+    monkeypatch.setattr(
+        ModelLoader, "_bytes_to_offload", lambda self: self._engine.cpu_offload_gb * 2**30
+    )  # Even on a CPU.
     whole = describe(open_loader(tmp_path, dtype="float32")).ranks[0].memory.weights
     engine = LocalEngine(tmp_path, SIZES, dtype="float32", cpu_offload_gb=share * whole / 2**30)
     assert any(bank.home for bank in engine.model.model.layers["0"].mlp.experts.children())

@@ -12,7 +12,7 @@ from cypris_kernels.packed.layout import Packed
 from cypris_proto.config import ParallelConfig
 from cypris_proto.errors import StartupError
 from cypris_proto.sampling import Sampling
-from cypris_workers.loader import Loader
+from cypris_workers.model_loader import ModelLoader
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.random_checkpoint import write_tokenizer
 from tests.support import packers
@@ -149,7 +149,7 @@ def test_weights_that_are_quantized_at_load(tmp_path):
 
 def test_offloaded_weights(tmp_path, monkeypatch):
     reference = write_case(tmp_path, "olmoe")
-    monkeypatch.setattr(Loader, "_bytes_to_offload", lambda self: 2**30)  # Even on a CPU.
+    monkeypatch.setattr(ModelLoader, "_bytes_to_offload", lambda self: 2**30)  # Even on a CPU.
     assert_scores_match(engine := LocalEngine(tmp_path, dtype="float32"), reference)
     assert engine.description.ranks[0].memory.offloaded > 3 * reference.num_parameters()
 

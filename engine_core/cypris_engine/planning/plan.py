@@ -79,6 +79,8 @@ def advice(plan: Plan) -> str:
             f"The adapters' slots take {show_size(slots)}, which --max-loras, --max-lora-rank and "
             "--max-prompt-adapters decide."
         )
+    if (lines or not plan.fits) and (drafter := max(rank.buffers.get("drafter", 0) for rank in plan.ranks)) > SMALL:
+        lines.append(f"The drafter takes {show_size(drafter)} and a part of the KV cache. [ngram] takes neither.")
     if not lines and not plan.fits:
         return "No flag makes room: free some memory, or take a smaller or quantized model."
     return "\n".join(lines)
