@@ -38,7 +38,8 @@ class QueueWriter(Generic[Message]):
         with _anonymous_file() as ring:
             os.posix_fallocate(ring.fileno(), 0, slots * slot_bytes)  # Fail now, not with SIGBUS later.
             self._ring = mmap.mmap(ring.fileno(), 0)
-            self._notify(slots, slot_bytes, ring.fileno())
+            with contextlib.suppress(PeerGoneError):  # The first `send` reports it, where callers expect that.
+                self._notify(slots, slot_bytes, ring.fileno())
 
     def send(self, message: Message) -> None:
         """Blocks only while some reader is a whole ring behind."""

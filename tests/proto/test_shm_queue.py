@@ -62,6 +62,14 @@ def test_a_writers_last_messages_outlive_it():
         reader.receive()
 
 
+def test_a_reader_that_is_gone_from_the_start_is_reported_by_the_first_send():
+    ours, theirs = socket.socketpair()
+    theirs.close()
+    writer = QueueWriter([ours])
+    with pytest.raises(PeerGoneError):
+        writer.send(b"first")
+
+
 def test_a_blocked_writer_learns_which_reader_has_gone():
     writer, readers = queue(2, slots=1)
     writer.send(b"first")
