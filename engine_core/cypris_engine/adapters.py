@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 import msgspec
 
 from cypris_engine.frontends import Asker, ChangeError
-from cypris_proto.adapters import Adapter, AdapterDescription, AdapterKind, AdapterSource
+from cypris_proto.adapters import LONGEST_NAME, LONGEST_PATH, Adapter, AdapterDescription, AdapterKind, AdapterSource
 from cypris_proto.byte_sizes import show_size
 from cypris_proto.config import AdapterConfig
 from cypris_proto.engine_messages import LoadAdapter, UnloadAdapter
 from cypris_proto.worker_messages import AdapterRead, DropAdapter, ReadAdapter
 
-LONGEST_NAME, LONGEST_PATH = 256, 4096
 MOST_READS = 4  # At once. Other loads wait their turn.
 GRACE_SECONDS = 10.0  # For a request that is on its way here, and between the parts of a series.
 NOUNS: dict[AdapterKind, str] = {"lora": "LoRA adapter", "soft prompt": "soft prompt"}

@@ -34,7 +34,7 @@ class Serving:
         launch, self._names, model, self._text, sizes, self.workers, self._adapters = started
         self._launch, self._sizes, self._frontends, self._metrics = launch, sizes, frontends, metrics
         options = launch.engine.adapters
-        self._slots = AdapterSlots(options) if options.lora_slots or options.soft_prompt_slots else None
+        self._slots = AdapterSlots(options) if options.has_slots else None
         drafting = drafting_for(launch.engine.speculation, model, sizes)
         self._scheduler = Scheduler(sizes, KVCache(sizes, model.layer_groups), self._slots, drafting)
         self._lookahead = Lookahead(sizes.step_tokens)

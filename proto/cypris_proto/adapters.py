@@ -9,6 +9,7 @@ from cypris_proto.description import TextInterface
 AdapterKind = Literal["lora", "soft prompt"]
 
 NO_ADAPTER = 0  # In place of an id.
+LONGEST_NAME, LONGEST_PATH = 256, 4096  # Characters.
 
 
 class AdapterSource(Struct, frozen=True):

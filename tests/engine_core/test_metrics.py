@@ -42,7 +42,7 @@ def test_tokens_that_come_together_share_the_time_since_the_last():
 
 
 def test_acceptance_is_counted_logged_and_kept_when_the_model_goes(caplog):
-    rig, drafting = ServingRig(), SimpleNamespace(tally=Tally(verifications=10, drafted=40, accepted=30, emitted=40))
+    rig, drafting = ServingRig(), SimpleNamespace(tally=Tally(verifications=10, drafted=40, accepted=30))
     gauges = dataclasses.replace(rig.serving.gauges, drafting=drafting)
     rig.metrics.watch(gauges)
     rig.submit(None)

@@ -34,7 +34,7 @@ class Loader:
         self.base = base = ModelLoader(opener(options), options, engine, peers, device, None if peers.rank else title)
         self._engine, self.peers, self.device = engine, peers, device
         self._adapters, self.bank = engine.adapters, None
-        if engine.adapters.lora_slots or engine.adapters.soft_prompt_slots:
+        if engine.adapters.has_slots:
             self._adapters = settle(engine.adapters, options)
             self.bank = AdapterBank(base.model, base.config, self._adapters, peers, base.dtype)
         self.drafter = open_drafter(engine.speculation, base, opener)

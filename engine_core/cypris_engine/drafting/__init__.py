@@ -33,7 +33,11 @@ class Tally:
     verifications: int = 0  # Of one request's drafts in one step.
     drafted: int = 0
     accepted: int = 0
-    emitted: int = 0  # The accepted ones, and the token that follows them.
+
+    @property
+    def emitted(self) -> int:
+        """The accepted ones, and the token that follows them in each verification."""
+        return self.accepted + self.verifications
 
 
 class Grant(NamedTuple):
@@ -171,7 +175,6 @@ class Drafting:
         self.tally.verifications += 1
         self.tally.drafted += drafts
         self.tally.accepted += accepted
-        self.tally.emitted += accepted + 1
 
 
 def drafting_for(options: SpeculationConfig, description: ModelDescription, sizes: Sizes) -> Drafting | None:

@@ -13,13 +13,13 @@ from cypris.errors import ApiError, BadRequestError
 from cypris.http.auth import find_key
 from cypris.http.body import decode_fields, parse, read_body
 from cypris.http.replies import error_object, json_response
-from cypris_proto.adapters import AdapterKind, AdapterSource
+from cypris_proto.adapters import LONGEST_NAME, LONGEST_PATH, AdapterKind, AdapterSource
 from cypris_proto.engine_messages import Change, LoadAdapter, UnloadAdapter, UnloadModel
 
 Body = TypeVar("Body", bound=Struct)
 Handler = Callable[[Request], Awaitable[Response]]
-Name = Annotated[str, Meta(min_length=1, max_length=256)]
-Path = Annotated[str, Meta(min_length=1, max_length=4096)]
+Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
+Path = Annotated[str, Meta(min_length=1, max_length=LONGEST_PATH)]
 
 STATUSES = {"request": 400, "not found": 404, "busy": 409}
 SUCCESS = {"status": "success"}

@@ -60,6 +60,10 @@ class AdapterConfig(Options, frozen=True, kw_only=True):
         return self.max_prompt_adapters if self.enable_prompt_adapter or self.prompt_adapters else 0
 
     @property
+    def has_slots(self) -> bool:
+        return bool(self.lora_slots or self.soft_prompt_slots)
+
+    @property
     def extra_tokens(self) -> int:
         """What the sampler's vocabulary has beyond the model's."""
         return self.lora_extra_vocab_size if self.lora_slots else 0

@@ -11,6 +11,7 @@ from cypris_kernels.lora.slots import EMBEDDING, EMBEDDING_ROWS, FIRST_LAYER, GR
 from cypris_proto.config import AdapterConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.adapters.host_copy import HostCopy
+from cypris_workers.adapters.settings import check_rank
 from cypris_workers.adapters.targets import linear_layers
 from cypris_workers.adapters.weights import Lora, LowRank, TokenRows
 from cypris_workers.checkpoint.stored import type_name
@@ -94,8 +95,7 @@ class Layout:
     def _check(self, lora: Lora) -> None:
         """All ranks refuse alike, whatever they hold."""
         ranks = [len(each.down) for each in (*lora.layers.values(), lora.embedding, lora.head) if each]
-        if (rank := max(ranks, default=0)) > self._rank_limit:
-            raise StartupError(f"it has rank {rank}, and --max-lora-rank is {self._rank_limit}")
+        check_rank(max(ranks, default=0), self._rank_limit)
         rows = [len(each.ids) for each in (lora.embedding_rows, lora.head_rows) if each]
         if (tokens := max([lora.vocab_size - self._config.vocab_size, *rows])) > self.extra:
             raise StartupError(f"it adds or replaces {tokens} tokens, and --lora-extra-vocab-size is {self.extra}")

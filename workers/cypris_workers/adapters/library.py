@@ -49,17 +49,17 @@ class Base:
 
 def settle(options: AdapterConfig, model: ModelConfig) -> AdapterConfig:
     """Fills in the limits that default to what the named adapters need, and checks given ones, by configs alone."""
-    if not (options.lora_slots or options.soft_prompt_slots):
+    if not options.has_slots:
         return options
     rank, tokens = RANKS[0], VIRTUAL_TOKENS[0]
     for source in options.named():
         try:
             settings = read_settings(read_config(_repository(source, model)), source.kind)
             if isinstance(settings, LoraSettings):
-                check_rank(settings.lowest_rank, options)  # Only its tensors tell whether a layer has a higher one.
+                check_rank(settings.lowest_rank, options.max_lora_rank)  # Only tensors tell of a higher one.
                 rank = max(rank, settings.highest_rank)
             else:
-                check_virtual_tokens(settings.num_virtual_tokens, options)
+                check_virtual_tokens(settings.num_virtual_tokens, options.max_prompt_adapter_token)
                 tokens = max(tokens, settings.num_virtual_tokens)
         except (StartupError, OSError) as error:
             raise StartupError(f"cannot load the adapter {source.name!r}: {error}") from None

@@ -51,7 +51,7 @@ def read_soft_prompt(
         raise StartupError(f"it has {some(others)}, but a soft prompt may have only prompt_embeddings")
     if not tensors:
         raise StartupError("it has no prompt_embeddings")
-    check_virtual_tokens(count := settings.num_virtual_tokens, options)
+    check_virtual_tokens(count := settings.num_virtual_tokens, options.max_prompt_adapter_token)
     return SoftPrompt(tensors["prompt_embeddings"].check(count, width).finite())
 
 
@@ -155,7 +155,7 @@ class LoraReader:
     def _low_rank(self, settings: LoraSettings, module: _Module, outputs: int, inputs: int) -> LowRank:
         if not ((down := module.tensors.get("down")) and (up := module.tensors.get("up"))):
             raise StartupError(f"it lacks lora_{'B' if down else 'A'} of {module.path}")
-        check_rank(rank := settings.rank_of(module.path), self.options)
+        check_rank(rank := settings.rank_of(module.path), self.options.max_lora_rank)
         down, up = down.check(rank, inputs), up.check(outputs, rank)
         return LowRank(down.finite(), up.finite(), settings.scale_of(module.path))
 

@@ -9,7 +9,6 @@ import regex  # type: ignore[import-untyped]
 from msgspec import Meta, Struct
 
 from cypris_proto.adapters import AdapterKind
-from cypris_proto.config import AdapterConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.adapters.files import CONFIG
 
@@ -126,13 +125,13 @@ def read_settings(config: dict[str, Any], kind: AdapterKind) -> LoraSettings | S
     return settings
 
 
-def check_rank(rank: int, options: AdapterConfig) -> None:
-    if options.max_lora_rank and rank > options.max_lora_rank:
-        raise StartupError(f"it has rank {rank}, and --max-lora-rank is {options.max_lora_rank}")
+def check_rank(rank: int, most: int | None) -> None:
+    if most and rank > most:
+        raise StartupError(f"it has rank {rank}, and --max-lora-rank is {most}")
 
 
-def check_virtual_tokens(count: int, options: AdapterConfig) -> None:
-    if 0 < (most := options.max_prompt_adapter_token) < count:
+def check_virtual_tokens(count: int, most: int) -> None:
+    if 0 < most < count:
         raise StartupError(f"it has {count} virtual tokens, and --max-prompt-adapter-token is {most}")
 
 

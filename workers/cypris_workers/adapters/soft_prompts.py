@@ -7,6 +7,7 @@ from cypris_proto.description import Buffer
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import NewRow, Step
 from cypris_workers.adapters.host_copy import HostCopy
+from cypris_workers.adapters.settings import check_virtual_tokens
 from cypris_workers.adapters.weights import SoftPrompt
 from cypris_workers.checkpoint.stored import type_name
 from cypris_workers.layers.costs import Costs
@@ -18,6 +19,7 @@ class SoftPromptSlots:
 
     def __init__(self, count: int, most_tokens: int, width: int, dtype: torch.dtype, *, held: bool) -> None:
         """Only the ranks with the embedding hold any."""
+        assert most_tokens, "the options are settled"
         self._most_tokens, self._width, self._dtype, self._held = most_tokens, width, dtype, held
         self._lines = count * most_tokens * held
         self.memory = Buffer(self._lines * width * dtype.itemsize, per_row=8)
@@ -30,8 +32,7 @@ class SoftPromptSlots:
 
     def image_of(self, prompt: SoftPrompt, device: torch.device) -> HostCopy:
         tokens, width = prompt.embeddings.shape
-        if tokens > self._most_tokens:
-            raise StartupError(f"it has {tokens} virtual tokens, and --max-prompt-adapter-token is {self._most_tokens}")
+        check_virtual_tokens(tokens, self._most_tokens)
         if width != self._width:
             raise StartupError(f"its embeddings are {width} wide, and the model's are {self._width}")
         if not (values := prompt.embeddings.to(self._dtype)).isfinite().all():
