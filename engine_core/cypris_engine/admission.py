@@ -1,9 +1,11 @@
 """The core's own check of a request. Frontends give the friendly errors; this one protects the workers."""
 
 import math
+from collections.abc import Mapping
 
-from cypris_proto.description import Sizes
+from cypris_proto.description import Abilities, Sizes
 from cypris_proto.engine_messages import TokenRequest
+from cypris_proto.images import Image
 from cypris_proto.sampling import MAX_BAN_CONTEXT, MAX_BANS, MAX_LOGIT_BIASES, MAX_MATCH, Sampling, Stage
 
 
@@ -32,12 +34,52 @@ def find_fault(
         return "seed or top_k is out of range"
     if any(not 0 <= (top or 0) <= max_logprobs for top in (sampling.logprobs, sampling.prompt_logprobs)):
         return f"logprobs must be between 0 and {max_logprobs}"
-    previous_end = 0
-    for start, end in request.whole_spans:
-        if not previous_end <= start < end <= min(request.prompt_len, start + sizes.step_tokens):
-            return f"whole spans must lie in order within the prompt, each of at most {sizes.step_tokens} tokens"
-        previous_end = end
+    spans = request.whole_spans
+    if not _are_in_order(spans, request.prompt_len) or any(end - start > sizes.step_tokens for start, end in spans):
+        return f"whole spans must lie in order within the prompt, each of at most {sizes.step_tokens} tokens"
     return None
+
+
+def find_misuse(request: TokenRequest, abilities: Abilities, held: Mapping[bytes, Image]) -> str | None:
+    """Like `find_fault`, for what only some models do."""
+    if request.images and (fault := _image_fault(request, abilities, held)):
+        return fault
+    if not (pool := request.pool):
+        return None if abilities.generates else "this model does not generate"
+    length, sampling = request.prompt_len, request.sampling
+    if not abilities.pooling:
+        return "this model does not pool"
+    if request.max_tokens or sampling.grammar or sampling.prompt_logprobs is not None:
+        return "a request that pools has no output, grammar or scores"
+    if not (0 <= pool.first < length and 0 <= (pool.second_segment or 0) <= length):
+        return "a pool's positions must lie within the prompt"
+    if abilities.pooling.is_encoder and request.whole_spans != [(0, length)]:
+        return "an encoder's prompt must be one whole span"
+    return None
+
+
+def _image_fault(request: TokenRequest, abilities: Abilities, held: Mapping[bytes, Image]) -> str | None:
+    if not (interface := abilities.images):
+        return abilities.why_no_images
+    if len(request.images) > interface.most_images:
+        return f"a prompt holds at most {interface.most_images} images"
+    if not _are_in_order([run for use in request.images for run in use.runs], request.prompt_len):
+        return "images must lie in order within the prompt"
+    for use in request.images:
+        if not (image := held.get(use.digest)):
+            return "an image was not sent before its request"
+        if not 0 < use.features == image.features <= interface.most_features:
+            return f"an image needs a token for each of its features, of which it has at most {interface.most_features}"
+        if use.columns and not (0 < use.columns <= use.features and len(use.runs) == 1):
+            return "an image with a grid must be one run that fills a row"
+        if any(use.start < edge < use.end for span in request.whole_spans for edge in span):
+            return "no whole span may begin or end within an image"
+    return None
+
+
+def _are_in_order(ranges: list[tuple[int, int]], length: int) -> bool:
+    edges = [0, *(edge for each in ranges for edge in each), length]
+    return edges == sorted(edges) and all(start < end for start, end in ranges)
 
 
 def _sampler_fault(sampling: Sampling) -> str | None:

@@ -98,10 +98,15 @@ class Core:
                     serving.submit(frontend, request)
                 else:
                     self._frontends.fail(frontend, request.id, self._absence)
-            case messages.Abort(ids, reason):
-                if serving:
-                    for request_id in ids:
-                        serving.abort(frontend, request_id, reason)
+            case messages.Abort(ids, reason) if serving:
+                for request_id in ids:
+                    serving.abort(frontend, request_id, reason)
+            case messages.HoldImage(image) if serving:
+                serving.hold(frontend, image)
+            case messages.ReleaseImage(digest) if serving:
+                serving.release(frontend, digest)
+            case messages.Abort() | messages.HoldImage() | messages.ReleaseImage():
+                pass  # What they name went with the model.
             case messages.Hello(messages.PROTOCOL_VERSION):
                 self._frontends.greet(frontend, serving.welcome() if serving else messages.NoModel(self._absence))
             case messages.Hello(version):

@@ -31,7 +31,7 @@ class Gauges:
 
     def counts(self) -> Counter[str]:
         """Since the model was loaded."""
-        counts = Counter(preemptions=self.scheduler.preemptions)
+        counts = Counter(preemptions=self.scheduler.preemptions, images=self.scheduler.features.encoded)
         if self.drafting:
             tally = self.drafting.tally
             counts.update(

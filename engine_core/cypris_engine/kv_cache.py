@@ -34,8 +34,7 @@ class KVCache:
         """How many leading tokens need no computing: the longest prefix that every group has pages for."""
         if not self._policies.reuses_prefixes:
             return 0
-        # The last token always runs, for its logits; so does each one that precedes an unscored token.
-        limit = (request.next_scored if request.scores_prompt else len(request.tokens)) - 1
+        limit = request.first_read
         hashes = self._hashes(request, limit // self._page_size)
         policies = self._policies.attention
         cached_since = [0] * len(policies)  # Per group, where the current run of cached pages began.
@@ -176,15 +175,27 @@ class KVCache:
         request.published_pages = full_pages
 
     def _hashes(self, request: Request, pages: int) -> list[bytes]:
-        """Chained hashes of at least the first `pages` pages: each covers the salt and all earlier tokens."""
+        """Chained hashes of at least the first `pages` pages: each covers all that its KV depends on."""
         hashes, size = request.page_hashes, self._page_size
         for index in range(len(hashes), pages):
             parent = hashes[-1] if hashes else _root_hash(request)
-            hashes.append(hashlib.sha256(parent + request.tokens[index * size : (index + 1) * size].tobytes()).digest())
+            start, end = index * size, (index + 1) * size
+            content = request.tokens[start:end].tobytes() + _beyond_tokens(request, start, end)
+            hashes.append(hashlib.sha256(parent + content).digest())
         return hashes
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
+
+
+def _beyond_tokens(request: Request, start: int, end: int) -> bytes:
+    """The images that begin in a page, and all that the spans which begin there see ahead."""
+    if not request.images and not request.whole_spans:
+        return b""
+    spans = [(first, last, request.tokens[first:last]) for first, last in request.whole_spans if start <= first < end]
+    seen = max([end, *(last for _, last, _ in spans)])
+    images = [use for use in request.images if start <= use.start < seen]
+    return repr((spans, images)).encode() if spans or images else b""
 
 
 def _root_hash(request: Request) -> bytes:

@@ -145,7 +145,7 @@ class Metrics(Collector):
 
     def _scalars(self) -> list[Scalar]:
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        levels, preemptions = self._levels(), self._counts()["preemptions"]
+        levels, counts = self._levels(), self._counts()
         device_hits = (self._cached_tokens - self._restored_tokens) / max(1, self._prompt_tokens)
         host_hits = self._restored_tokens / max(1, self._prompt_tokens)
         return [
@@ -162,7 +162,8 @@ class Metrics(Collector):
             (counter, "generation_tokens", "Output tokens.", self._generated_tokens),
             (counter, "prefix_cache_queries", "Prompt tokens looked up in the cache.", self._prompt_tokens),
             (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", self._cached_tokens),
-            (counter, "num_preemptions", "Requests sent back to the queue for want of pages.", preemptions),
+            (counter, "num_preemptions", "Requests sent back to the queue for want of pages.", counts["preemptions"]),
+            (counter, "images_encoded", "Images that went through the vision tower.", counts["images"]),
         ]
 
 

@@ -41,7 +41,8 @@ class Policies:
         ]
         self.state_pages = state_pages
         self.slides = any(group.window for group in groups)
-        self.reuses_prefixes = not any(group.recurrent for group in groups)  # No state of an earlier position is kept.
+        # Recurrent layers keep no state of an earlier position.
+        self.reuses_prefixes = not any(group.recurrent or group.transient for group in groups)
 
     def most_pages(self, end: int, start: int = 0) -> int:
         """In all groups together."""

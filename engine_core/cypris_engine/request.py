@@ -2,12 +2,16 @@
 
 import time
 from array import array
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from cypris_engine.acceptance import Evidence
-from cypris_proto.adapters import Adapter
+from cypris_proto.adapters import NO_ADAPTER, Adapter
 from cypris_proto.engine_messages import TokenRequest
+from cypris_proto.images import Image
+from cypris_proto.pooling import Pool
+from cypris_proto.worker_messages import NewRow
 
 
 class Request:
@@ -16,7 +20,9 @@ class Request:
     Lengths count the drafts under way as accepted, and are corrected when a result comes.
     """
 
-    def __init__(self, frontend: bytes, spec: TokenRequest, adapter: Adapter | None = None) -> None:
+    def __init__(
+        self, frontend: bytes, spec: TokenRequest, adapter: Adapter | None = None, held: Mapping[bytes, Image] = {}
+    ) -> None:
         self.adapter = adapter
         self.virtual_tokens = virtual = adapter.description.virtual_tokens if adapter else 0  # They lead the prompt.
         self.frontend = frontend
@@ -27,6 +33,9 @@ class Request:
         self.stop_tokens = frozenset(spec.stop_tokens)
         self.cache_salt = spec.cache_salt
         self.whole_spans = [(virtual + start, virtual + end) for start, end in spec.whole_spans]
+        self.images = [use.moved(virtual) for use in spec.images]
+        self.image_data = {use.digest: held[use.digest] for use in spec.images}  # A preemption may need it again.
+        self.pool = _moved(spec.pool, virtual) if spec.pool else None
         self.part = spec.part
 
         self.tokens = array("i", [0] * virtual + spec.tokens)  # The prompt and the confirmed output.
@@ -36,6 +45,7 @@ class Request:
         self.row: int | None = None
         self.finished = False
         self.ready_at = 0  # The pipeline's tick at which its last sampled token is back at the first stage.
+        self.is_stalled = False  # Its next span or image did not fit into the last step.
         self.overtaken = 0  # By later requests, while it waited for pages.
         # The next prompt position to report a score for; the first token has none.
         self.next_scored = self.prompt_len if spec.sampling.prompt_logprobs is None else virtual + 1
@@ -82,6 +92,27 @@ class Request:
     def scores_prompt(self) -> bool:
         return self.next_scored < self.prompt_len
 
+    @property
+    def first_read(self) -> int:
+        """The earliest position whose result is wanted, and which no cache hit may therefore cover."""
+        if self.pool:
+            return self.pool.first
+        return (self.next_scored if self.scores_prompt else len(self.tokens)) - 1
+
+    def as_new_row(self, row: int, computed: int) -> NewRow:
+        return NewRow(
+            row=row,
+            tokens=self.tokens.tobytes(),
+            prompt_len=self.prompt_len,
+            computed=computed,
+            sampling=self.sampling if self.scores_prompt else replace(self.sampling, prompt_logprobs=None),
+            adapter=self.adapter.id if self.adapter else NO_ADAPTER,
+            virtual_tokens=self.virtual_tokens,
+            whole_spans=self.whole_spans,
+            images=self.images,
+            pool=self.pool,
+        )
+
     def keep_mu(self, mu: float) -> None:
         """After a preemption, mirostat goes on from here."""
         assert self.sampling.mirostat
@@ -93,3 +124,7 @@ class Request:
             if start < position < end:
                 return start
         return position
+
+
+def _moved(pool: Pool, by: int) -> Pool:
+    return Pool(pool.first + by, None if pool.second_segment is None else pool.second_segment + by)

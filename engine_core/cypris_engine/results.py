@@ -10,10 +10,14 @@ from cypris_proto.worker_messages import PromptScores, StepResult
 
 NOT_FINITE = "the model's logits were not finite; with float16, try --dtype bfloat16"
 ALL_BANNED = f"the request's bans and allowed tokens left no token to pick, or {NOT_FINITE}"
+VECTOR_NOT_FINITE = "the model's output was not finite; with float16, try --dtype bfloat16"
+IMAGE_FAILED = "the vision tower failed on an image, as the server's log then says"
 
 
 def take_result(request: Request, result: StepResult, entry: int) -> Output:
     output = Output(request.id, [], request.cached_tokens)
+    if entry in result.vectors:
+        _take_vector(result.vectors[entry], output)
     if entry in result.prompt_scores:
         _take_prompt_scores(request, result.prompt_scores[entry], output)
     for token in result.tokens[entry]:
@@ -21,6 +25,8 @@ def take_result(request: Request, result: StepResult, entry: int) -> Output:
             _take_token(request, token, output)
     if output.finish == "error" and entry in result.faults:
         failed_by_grammar(output, result.faults[entry])
+    elif output.error and request.images:
+        output.error = f"{IMAGE_FAILED}, or {output.error}"
     if entry in result.scores:
         output.scores = result.scores[entry][: len(output.tokens)]
     if entry in result.mirostat_mus and output.tokens:
@@ -43,6 +49,13 @@ def _take_token(request: Request, token: int, output: Output) -> None:
             return
     if len(request.tokens) >= request.max_len:
         output.finish = "length"
+
+
+def _take_vector(vector: bytes, output: Output) -> None:
+    if math.isfinite(sum(memoryview(vector).cast("f"))):
+        output.finish, output.vector = "stop", vector
+    else:
+        output.finish, output.error = "error", VECTOR_NOT_FINITE
 
 
 def _take_prompt_scores(request: Request, scored: PromptScores, output: Output) -> None:

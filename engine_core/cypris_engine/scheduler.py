@@ -10,18 +10,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from msgspec.structs import replace
-
 from cypris_engine.drafting import Drafting, Round
+from cypris_engine.feature_cache import FeatureCache
 from cypris_engine.kv_cache import KVCache
 from cypris_engine.pipeline import OneStage, Pipeline
 from cypris_engine.request import Request
 from cypris_engine.results import take_result
 from cypris_engine.slots import AdapterSlots
-from cypris_proto.adapters import NO_ADAPTER
 from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import Output
-from cypris_proto.worker_messages import NewRow, Step, StepResult
+from cypris_proto.images import ImageInterface
+from cypris_proto.worker_messages import Step, StepResult
 
 OVERTAKING_DEPTH = 16  # How far down the queue a step looks for short prompts.
 MOST_OVERTAKERS = 16  # Of a request that waits for pages, which each of them takes from it.
@@ -38,9 +37,15 @@ class _Plan:
 
 class Scheduler:
     def __init__(
-        self, sizes: Sizes, cache: KVCache, slots: AdapterSlots | None = None, drafting: Drafting | None = None
+        self,
+        sizes: Sizes,
+        cache: KVCache,
+        slots: AdapterSlots | None = None,
+        drafting: Drafting | None = None,
+        images: ImageInterface | None = None,
     ) -> None:
         self.cache, self._slots, self._drafting = cache, slots, drafting
+        self.features = FeatureCache(images.feature_room(sizes.step_tokens) if images else 0, sizes.step_tokens)
         self.waiting: dict[Request, None] = {}  # Both are ordered sets, oldest first.
         self.running: dict[Request, None] = {}
         self.preemptions = 0
@@ -67,6 +72,7 @@ class Scheduler:
             self._vacate(request)
         if not reusable:
             self.cache.forget(request)
+            self.features.forget(request)
 
     def schedule(self) -> Step | None:
         """Plan the next step: single tokens first, so that live streams never wait behind a prompt."""
@@ -87,6 +93,7 @@ class Scheduler:
         if self._drafting and plan.requests:
             self._grant_drafts(plan, self._drafting)
         self.cache.end_step()
+        self.features.end_step()
         if not plan.requests:
             return None
         if self.cache.swap_space.total:
@@ -117,7 +124,7 @@ class Scheduler:
         return outputs
 
     def _grant_prompts(self, plan: _Plan, begun: list[Request]) -> None:
-        if sum(request.wanted for request in begun) >= plan.budget:
+        if sum(request.wanted for request in begun) >= plan.budget and not any(each.is_stalled for each in begun):
             self._admit_short_prompts(plan, OVERTAKING_DEPTH)
         for request in begun:
             self._grant(plan, request, request.wanted)
@@ -129,8 +136,9 @@ class Scheduler:
     def _grant(self, plan: _Plan, request: Request, wanted: int) -> None:
         if request.row is None or not plan.budget:  # It was preempted earlier in this step, or must sit it out.
             return
-        end = request.cut_at_or_before(request.scheduled + min(wanted, plan.budget))
-        if end == request.scheduled:
+        end = self._chunk_end(request, request.scheduled, min(wanted, plan.budget))
+        request.is_stalled = end == request.scheduled
+        if request.is_stalled:
             plan.congested = True
             return
         held = len(request.page_tables[0])
@@ -140,14 +148,21 @@ class Scheduler:
                 return
         if len(request.page_tables[0]) > held:
             _send_pages(plan.step, request, request.row, held)
+        if request.images:
+            self.features.claim(request, request.scheduled, end, plan.step)
         count = end - request.scheduled
+        samples = count == wanted and not request.pool
         request.scheduled = end
-        request.in_flight += count == wanted
+        request.in_flight += samples
         plan.budget -= count
         plan.requests[request] = None
         plan.step.rows.append(request.row)
         plan.step.counts.append(count)
-        plan.step.samples.append(count == wanted)
+        plan.step.samples.append(samples)
+
+    def _chunk_end(self, request: Request, start: int, most: int) -> int:
+        end = self.features.reach(request, start, start + most) if request.images else start + most
+        return request.cut_at_or_before(end)
 
     def _grant_drafts(self, plan: _Plan, drafting: Drafting) -> None:
         """They take only what is left, so they preempt nobody."""
@@ -183,7 +198,7 @@ class Scheduler:
         matched = self.cache.match(request)
         if most_tokens is not None and len(request.tokens) - matched > most_tokens:
             return False
-        if request.cut_at_or_before(matched + plan.budget) == matched or not self.cache.admit(request, matched):
+        if self._chunk_end(request, matched, plan.budget) == matched or not self.cache.admit(request, matched):
             return False
         del self.waiting[request]
         self.running[request] = None
@@ -193,7 +208,7 @@ class Scheduler:
         if not request.admitted_at:
             request.admitted_at = time.monotonic()
             request.cached_tokens = max(0, min(matched, request.prompt_len) - request.virtual_tokens)
-        plan.step.new_rows.append(_new_row(request, request.row, matched))
+        plan.step.new_rows.append(request.as_new_row(request.row, matched))
         _send_pages(plan.step, request, request.row, 0)
         plan.step.new_pages += [(len(request.page_tables), request.row, *at) for at in enumerate(request.state_pages)]
         self._grant(plan, request, request.wanted)
@@ -231,14 +246,6 @@ class Scheduler:
         self.cache.release(request)
         if self._slots:
             self._slots.give_back(request)
-
-
-def _new_row(request: Request, row: int, computed: int) -> NewRow:
-    sampling = request.sampling if request.scores_prompt else replace(request.sampling, prompt_logprobs=None)
-    adapter = request.adapter.id if request.adapter else NO_ADAPTER
-    return NewRow(
-        row, request.tokens.tobytes(), request.prompt_len, computed, sampling, adapter, request.virtual_tokens
-    )
 
 
 def _send_pages(step: Step, request: Request, row: int, first: int) -> None:

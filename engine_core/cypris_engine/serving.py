@@ -9,7 +9,7 @@ from collections.abc import Container
 from msgspec.structs import replace
 
 from cypris_engine.adapters import Load
-from cypris_engine.admission import find_fault
+from cypris_engine.admission import find_fault, find_misuse
 from cypris_engine.drafting import drafting_for
 from cypris_engine.frontends import Asker, ChangeError, Frontends
 from cypris_engine.gauges import Gauges
@@ -23,6 +23,7 @@ from cypris_engine.scheduler import Scheduler
 from cypris_engine.slots import AdapterSlots
 from cypris_engine.start import Started
 from cypris_proto import engine_messages as messages
+from cypris_proto.images import Image
 from cypris_proto.sampling import MAX_BEAM_SCORES
 from cypris_proto.worker_messages import DropAdapter, Prepared, StepResult
 
@@ -36,12 +37,14 @@ class Serving:
         options = launch.engine.adapters
         self._slots = AdapterSlots(options) if options.has_slots else None
         drafting = drafting_for(launch.engine.speculation, model, sizes)
-        self._scheduler = Scheduler(sizes, KVCache(sizes, model.layer_groups), self._slots, drafting)
+        self._abilities, cache = model.abilities, KVCache(sizes, model.layer_groups)
+        self._scheduler = Scheduler(sizes, cache, self._slots, drafting, model.abilities.images)
         self._lookahead = Lookahead(sizes.step_tokens)
         self._grammars = Grammars(self._text, sizes.rows)
         self._max_logprobs = min(launch.engine.max_logprobs, self._text.vocab_size)
         self._seeds = random.Random(launch.model.seed)
         self._open: dict[tuple[bytes, int], Request] = {}  # By frontend and request id.
+        self._held: defaultdict[bytes, dict[bytes, Image]] = defaultdict(dict)  # By frontend and digest.
         self.gauges = Gauges(self._names[0], sizes, self._scheduler, self._open.values(), options.lora_slots, drafting)
 
     def welcome(self) -> messages.Welcome:
@@ -54,6 +57,8 @@ class Serving:
             seed=self._seeds.getrandbits(63),
             adapters=list(self._adapters.served.values()),
             takes_adapters=self._slots is not None,
+            abilities=self._abilities,
+            longest_span=self._sizes.step_tokens,
         )
 
     def advance(self, ready: Container[Source]) -> None:
@@ -63,7 +68,7 @@ class Serving:
             if isinstance(result, StepResult):
                 self._deliver(result)
             elif isinstance(result, Prepared):
-                self._release(result)
+                self._take_grammar(result)
             elif load := self._adapters.take(result, time.monotonic()):
                 self._conclude(load)
         if workers.has_room() and (order := self._grammars.next_order() or self._adapters.next_order(time.monotonic())):
@@ -82,18 +87,26 @@ class Serving:
         vocab_size = ((adapter and adapter.description.text) or self._text).vocab_size
         most_scores = min(max(self._max_logprobs, MAX_BEAM_SCORES if spec.part else 0), vocab_size)
         virtual_tokens = adapter.description.virtual_tokens if adapter else 0
-        if fault := find_fault(spec, self._sizes, vocab_size, most_scores, virtual_tokens):
+        held = self._held.get(frontend, {})
+        fault = find_fault(spec, self._sizes, vocab_size, most_scores, virtual_tokens)
+        if fault := fault or find_misuse(spec, self._abilities, held):
             self._frontends.fail(frontend, spec.id, fault)
             return
         if not self._launch.engine.enable_prefix_caching:  # The parts of a series still share their pages.
             spec.cache_salt = f"{frontend.hex()} {spec.series}" if spec.part else os.urandom(16).hex()
         if grammar := spec.sampling.grammar:
             spec.sampling = replace(spec.sampling, grammar=for_adapter(grammar, adapter))
-        request = self._open[frontend, spec.id] = Request(frontend, spec, adapter)
+        request = self._open[frontend, spec.id] = Request(frontend, spec, adapter, held)
         if adapter:
             self._adapters.enter(adapter)
         if self._grammars.enter(request):
             self._scheduler.add(request)
+
+    def hold(self, frontend: bytes, image: Image) -> None:
+        self._held[frontend][image.digest] = image
+
+    def release(self, frontend: bytes, digest: bytes) -> None:
+        self._held[frontend].pop(digest, None)
 
     def abort(self, frontend: bytes, request_id: int, reason: messages.EndReason) -> None:
         if request := self._open.get((frontend, request_id)):
@@ -106,6 +119,8 @@ class Serving:
         keys = [key for key in self._open if key[0] in frontends]
         for key in keys:
             self.abort(*key, reason)
+        for frontend in [frontend for frontend in self._held if frontend in frontends]:
+            del self._held[frontend]
         return len(keys)
 
     def busy_frontends(self) -> set[bytes]:
@@ -138,7 +153,7 @@ class Serving:
         if load.asker:
             self._frontends.conclude(load.asker, ChangeError(load.fault) if load.fault else None)
 
-    def _release(self, report: Prepared) -> None:
+    def _take_grammar(self, report: Prepared) -> None:
         for request in self._grammars.take(report):
             if report.fault:
                 self._close(request, "error")
@@ -152,7 +167,7 @@ class Serving:
         by_frontend: defaultdict[bytes, list[messages.Output]] = defaultdict(list)
         for request, output in self._scheduler.update(result):
             by_frontend[request.frontend].append(output)
-            if output.tokens or output.finish == "length":
+            if output.tokens or output.finish in ("length", "stop"):
                 self._metrics.record_tokens(request, len(output.tokens), now)
             if output.finish:
                 self._grammars.leave(request)

@@ -25,6 +25,7 @@ class ServedModel:
         self.adapter = NO_ADAPTER
         self.max_model_len = welcome.max_model_len  # What a soft prompt leaves of it.
         self.max_logprobs = welcome.max_logprobs
+        self.abilities, self.longest_span = welcome.abilities, welcome.longest_span
         self.seeds = random.Random(welcome.seed)
         self._take_text(welcome.text, PromptBuilder(welcome.text))
 

@@ -13,6 +13,18 @@ class Tokens:
 
     rows: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int32
+    # [tokens] int32: the last position that each sees, if some see ahead. It lies in the token's run, and never
+    # falls along it. A window still counts back from the token's own position.
+    reaches: Tensor | None = None
+    angle_lines: Tensor | None = None  # [tokens] int32: each one's line of the rotary table, if not its position.
+
+    @property
+    def last_seen(self) -> Tensor:
+        return self.positions if self.reaches is None else self.reaches
+
+    @property
+    def turned_by(self) -> Tensor:
+        return self.positions if self.angle_lines is None else self.angle_lines
 
 
 class Scoring(NamedTuple):

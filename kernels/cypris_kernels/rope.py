@@ -51,7 +51,7 @@ def rope_and_store_reference(
         queries = add_norm_reference(queries, None, norm.query, norm.eps, norm.style, norm.query_bias)
         keys = add_norm_reference(keys, None, norm.key, norm.eps, norm.style, norm.key_bias)
     if angles is not None:
-        queries, keys = (rotate_reference(x, angles[tokens.positions, None], interleaved) for x in (queries, keys))
+        queries, keys = (rotate_reference(x, angles[tokens.turned_by, None], interleaved) for x in (queries, keys))
     pages, slots = cache.page_table[tokens.rows, tokens.positions // page_size], tokens.positions % page_size
     cache.keys[pages, :, slots] = cache.encode(0, keys)
     cache.values[pages, :, slots] = cache.encode(1, values)
@@ -82,6 +82,7 @@ def rope_and_store_triton(
         *((norm.query, norm.key, norm.query_bias, norm.key_bias, norm.eps) if norm else (None, None, None, None, 0.0)),
         tokens.rows,
         tokens.positions,
+        tokens.angle_lines,
         cache.page_table,
         cache.page_table.stride(0),
         HEADS=queries.shape[1],
@@ -116,6 +117,7 @@ def _rope_and_store(
     eps: float,
     rows: tl.tensor,
     positions: tl.tensor,
+    angle_lines: tl.tensor,  # Or None.
     page_table: tl.tensor,
     table_stride: int,
     HEADS: tl.constexpr,
@@ -150,8 +152,9 @@ def _rope_and_store(
     position = tl.load(positions + token)
     page = tl.load(page_table + tl.load(rows + token) * table_stride + position // PAGE).to(tl.int64)
     if TURNING:
-        cos = tl.load(angles + position.to(tl.int64) * (2 * TURNING) + pair, pair < TURNING)
-        sin = tl.load(angles + position.to(tl.int64) * (2 * TURNING) + TURNING + pair, pair < TURNING)
+        line = (position if angle_lines is None else tl.load(angle_lines + token)).to(tl.int64)
+        cos = tl.load(angles + line * (2 * TURNING) + pair, pair < TURNING)
+        sin = tl.load(angles + line * (2 * TURNING) + TURNING + pair, pair < TURNING)
         if TURNING < HALF:
             cos, sin = tl.where(pair < TURNING, cos, 1.0), tl.where(pair < TURNING, sin, 0.0)
     if FLOAT8 is not None:

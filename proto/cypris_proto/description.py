@@ -5,6 +5,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from cypris_proto.images import ImageInterface
+from cypris_proto.pooling import PoolingInterface
+
 MOST_VERIFIED = 256  # Beyond so many tokens a step is bound by arithmetic, and a draft costs as much as it could save.
 
 
@@ -27,11 +30,21 @@ class TextInterface(Struct, frozen=True):
     sampling_defaults: dict[str, float]
 
 
+class Abilities(Struct, frozen=True):
+    """What a model takes besides text, and what it gives."""
+
+    generates: bool = True
+    pooling: PoolingInterface | None = None
+    images: ImageInterface | None = None
+    why_no_images: str = "this model reads only text"
+
+
 class LayerGroup(Struct, frozen=True):
     """Layers that share a page table. A page takes the same bytes in every group."""
 
     window: int | None = None  # A token attends to this many positions, itself included; None is all of them.
     recurrent: bool = False  # Its pages hold a state of a fixed size, in place of KV. Only the last group may be.
+    transient: bool = False  # An encoder's: its KV is of no use after the step that writes it.
 
 
 class Device(Struct, frozen=True):
@@ -128,6 +141,8 @@ class ModelDescription(Struct, frozen=True):
     kv_heads: int
     parameters: int = 0  # Of the whole model, with a tied table counted once.
     drafter: DrafterDescription | None = None
+    abilities: Abilities = Abilities()
+    least_step_tokens: int = 0  # Unless the operator chooses, so that its whole spans fit.
 
     def state_pages(self, page_size: int) -> int:
         """What a request's recurrent state takes. Ranks number their pages alike, so the neediest decides."""

@@ -6,10 +6,12 @@ from msgspec import Meta, Struct
 
 from cypris_proto.adapters import NO_ADAPTER, Adapter, AdapterKind, AdapterSource
 from cypris_proto.config import EngineConfig, ModelConfig, ParallelConfig
-from cypris_proto.description import TextInterface
+from cypris_proto.description import Abilities, TextInterface
+from cypris_proto.images import Image, ImageUse
+from cypris_proto.pooling import Pool
 from cypris_proto.sampling import Sampling, TokenScore
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 FinishReason = Literal["stop", "length", "error"]
 EndReason = Literal[FinishReason, "abort"]
@@ -29,7 +31,10 @@ class TokenRequest(Struct, omit_defaults=True):
     sampling: Sampling
     stop_tokens: list[int] = []
     cache_salt: str = ""  # Only requests with equal salts share pages.
-    whole_spans: list[tuple[int, int]] = []  # Sorted [start, end) ranges that no chunk or cache hit splits.
+    # Sorted [start, end) ranges whose tokens see one another, so that no chunk or cache hit splits them.
+    whole_spans: list[tuple[int, int]] = []
+    images: list[ImageUse] = []  # In order. Its frontend holds each.
+    pool: Pool | None = None  # The prompt is to give a vector, and `max_tokens` is 0.
     part: Literal["first", "later"] | None = None  # Of a series, such as a beam search, which `Ended` closes.
     series: int = 0  # Which one. Unique within its frontend's connection.
     adapter: int = NO_ADAPTER  # A soft prompt's virtual tokens are not among `tokens`, but do use up context.
@@ -47,6 +52,7 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     error: str | None = None
     mirostat_mus: list[float] | None = None  # After each token.
     refused: bool = False  # The error is the request's own fault.
+    vector: bytes | None = None  # Native float32, with the finish "stop".
 
 
 class Hello(Struct, tag=True):
@@ -59,6 +65,18 @@ class Submit(Struct, tag=True):
     """One to a message, so that the core can plan steps between the many choices of one call."""
 
     request: TokenRequest
+
+
+class HoldImage(Struct, tag=True):
+    """This frontend's later requests may use it, until it is released, or the frontend or the model is gone."""
+
+    image: Image
+
+
+class ReleaseImage(Struct, tag=True):
+    """Requests that have it keep it."""
+
+    digest: bytes
 
 
 class Abort(Struct, tag=True):
@@ -188,6 +206,8 @@ class Welcome(Struct, tag=True):
     seed: int  # This frontend draws from it for requests that bring no seed.
     adapters: list[Adapter] = []
     takes_adapters: bool = False  # Whether it has room for any.
+    abilities: Abilities = Abilities()
+    longest_span: int = 2**31 - 1  # Of a request's whole spans: the tokens of one step.
 
 
 class Outputs(Struct, tag=True):
@@ -215,6 +235,6 @@ class Goodbye(Struct, tag=True):
 
 
 Query = MetricsQuery | KeyQuery | StorePut | StoreQuery | StoreDelete
-ToEngine = Hello | Submit | Abort | Ended | KeyNote | KeyAbort | Admin | Echo | Query
+ToEngine = Hello | Submit | HoldImage | ReleaseImage | Abort | Ended | KeyNote | KeyAbort | Admin | Echo | Query
 News = Welcome | NoModel | AdapterAdded | AdapterRemoved
 ToFrontend = News | Outputs | Reply | Interrupt | AdminDone | Echo | Goodbye

@@ -103,7 +103,8 @@ class QueueReader(Generic[Message]):
         slot, size, fds = self._read_notice()
         start = slot * self._slot_bytes
         try:
-            return self._decoder.decode(_map(fds[0]) if fds else self._ring[start : start + size])
+            # A message may keep views of its payload, which must outlive the slot.
+            return self._decoder.decode(_map(fds[0]) if fds else bytes(self._ring[start : start + size]))
         finally:
             with contextlib.suppress(ConnectionError):  # A dead writer's last messages are still worth reading.
                 self._writer.send(b"\0")

@@ -9,6 +9,8 @@ from msgspec import Struct
 from cypris_proto.adapters import NO_ADAPTER, AdapterDescription, AdapterSource
 from cypris_proto.config import ParallelConfig
 from cypris_proto.description import ModelDescription, Sizes, TextInterface
+from cypris_proto.images import Image, ImageUse
+from cypris_proto.pooling import Pool
 from cypris_proto.sampling import Grammar, Sampling, TokenScore
 
 MATCHERS_LOST = "the process that follows grammars has ended; send the request again"  # No fault of the grammar's.
@@ -24,6 +26,10 @@ class NewRow(Struct):
     sampling: Sampling
     adapter: int = NO_ADAPTER  # It is in a slot, once this step's installs are made.
     virtual_tokens: int = 0  # Leading tokens that only hold the places of a soft prompt.
+    # As in its request, but with positions that count the virtual tokens.
+    whole_spans: list[tuple[int, int]] = []
+    images: list[ImageUse] = []
+    pool: Pool | None = None  # It never samples. The step that computes its last token gives its vector.
 
 
 class Step(Struct, tag=True, omit_defaults=True):
@@ -39,6 +45,9 @@ class Step(Struct, tag=True, omit_defaults=True):
     swaps: list[tuple[int, int, int]] = []  # page, slot to write, slot to read
     # Before the step runs, these adapters replace what is in those slots. Each kind numbers its own from 0.
     installs: list[tuple[int, int]] = []  # adapter, slot
+    # Before the step runs, the features of the former go, and those of the latter are computed. All then fit.
+    dropped_images: list[bytes] = []
+    new_images: list[Image] = []
     # With speculation, parallel to the rows: the least that each has computed before this step.
     least_lengths: list[int] = []
     drafts: list[int] = []  # Likewise, if any row has some: how many of its count's last tokens the rank is to guess.
@@ -59,6 +68,7 @@ class StepResult(Struct, tag=True):
     prompt_scores: dict[int, PromptScores] = {}
     mirostat_mus: dict[int, list[float]] = {}  # After each token.
     faults: dict[int, str] = {}  # Why a row with a grammar has INVALID_TOKEN.
+    vectors: dict[int, bytes] = {}  # Native float32.
 
 
 class Prepare(Struct, tag=True):

@@ -46,7 +46,7 @@ def late_kernels(folder, **options):
     loader = open_loader(folder, dtype="bfloat16", device="cpu", **options)
     state_pages = describe(loader).state_pages(SIZES.page_size)
     sizes = replace(SIZES, state_pages=state_pages, drafts=5 if loader.drafter else 0)
-    own = runner.Runner(loader.allocate(), loader.setup, sizes, loader.bank, loader.drafter)
+    own = runner.Runner(loader.allocate(), loader.setup, sizes, loader.bank, loader.drafter, loader.tower)
     own._on_gpu = True
     with asked_kernels() as early:
         own.compile_kernels()

@@ -7,6 +7,7 @@ from itertools import count
 import torch
 from msgspec.structs import replace
 
+from cypris_engine.admission import find_misuse
 from cypris_engine.drafting import drafting_for
 from cypris_engine.kv_cache import KVCache
 from cypris_engine.lookahead import MOST_STEPS
@@ -32,6 +33,7 @@ class Result:
     cached_tokens: int = 0
     error: str | None = None
     mus: list = field(default_factory=list)
+    vector: torch.Tensor | None = None
 
     def errors_against(self, logprobs):
         """Our reported logprobs minus the reference's, for the scored tokens and their alternatives."""
@@ -57,7 +59,8 @@ class LocalEngine:
         sizes = replace(sizes, state_pages=state_pages, drafts=options.speculation.drafts)
         self.drafting = drafting_for(options.speculation, self.description, sizes)
         slots = AdapterSlots(options.adapters) if loaders[0].bank else None
-        self.scheduler = Scheduler(sizes, KVCache(sizes, self.description.layer_groups), slots, self.drafting)
+        cache, images = KVCache(sizes, self.description.layer_groups), self.description.abilities.images
+        self.scheduler = Scheduler(sizes, cache, slots, self.drafting, images)
         return sizes
 
     def load_adapter(self, path, kind="lora"):
@@ -73,10 +76,19 @@ class LocalEngine:
     def generate(self, prompts, max_tokens, sampling, adapters=None, **fields):
         """`sampling` is one for all prompts, or a list. `adapters` has one or None for each."""
         samplings = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
-        for index, (prompt, own) in enumerate(zip(prompts, samplings, strict=True)):
-            spec = TokenRequest(index, prompt, len(prompt), max_tokens, own, **fields)
-            self.scheduler.add(Request(b"", spec, adapters[index] if adapters else None))
-        results, under_way = [Result(list(prompt)) for prompt in prompts], deque()
+        specs = [
+            TokenRequest(index, prompt, len(prompt), max_tokens, own, **fields)
+            for index, (prompt, own) in enumerate(zip(prompts, samplings, strict=True))
+        ]
+        return self.serve(specs, adapters=adapters)
+
+    def serve(self, specs, images=(), adapters=None):
+        """Their ids count from 0. `images` are all that they use."""
+        held = {image.digest: image for image in images}
+        for spec in specs:
+            assert not (fault := find_misuse(spec, self.description.abilities, held)), fault
+            self.scheduler.add(Request(b"", spec, adapters[spec.id] if adapters else None, held))
+        results, under_way = [Result(list(spec.tokens)) for spec in specs], deque()
         while True:
             while len(under_way) < MOST_STEPS and (step := self.scheduler.schedule()):
                 under_way.append(self.start(step))
@@ -86,6 +98,8 @@ class LocalEngine:
                 result = results[output.id]
                 result.tokens += output.tokens
                 result.scores += (output.prompt_scores or []) + (output.scores or [])
+                if output.vector:
+                    result.vector = torch.frombuffer(bytearray(output.vector), dtype=torch.float32)
                 result.mus += output.mirostat_mus or []
                 result.finish, result.error, result.cached_tokens = output.finish, output.error, output.cached_tokens
 

@@ -17,6 +17,7 @@ from cypris_workers.parallel.peers import Peers
 from cypris_workers.runner.memory import Addition, captured_launches, memory_needs
 from cypris_workers.runner.setup import Setup
 from cypris_workers.speculation.opening import Opener, blaming_drafter, open_drafter
+from cypris_workers.vision.tower import Tower
 
 
 class Loader:
@@ -38,6 +39,7 @@ class Loader:
             self._adapters = settle(engine.adapters, options)
             self.bank = AdapterBank(base.model, base.config, self._adapters, peers, base.dtype)
         self.drafter = open_drafter(engine.speculation, base, opener)
+        self.tower: Tower | None = None
 
     @property
     def setup(self) -> Setup:
@@ -64,6 +66,8 @@ class Loader:
             kv_heads=config.kv_heads,
             parameters=base.whole.parameters,
             drafter=self.drafter.description if self.drafter else None,
+            abilities=base.abilities,
+            least_step_tokens=config.least_step_tokens,
         )
 
     def text(self) -> TextInterface:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from cypris_proto.config import EngineConfig, ModelConfig
-from cypris_proto.description import TextInterface
+from cypris_proto.description import Abilities, TextInterface
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.banks import Matched, form_of
 from cypris_workers.checkpoint.base import Checkpoint
@@ -49,6 +49,7 @@ class ModelLoader:
         self.peers, self.device, self._speaks = peers, device, bool(title)
         self.family = read_family(checkpoint.config, quietly=not self._speaks)
         self.whole = Whole.of(self.family, self._reach_length(self.family.decoder(options)))
+        self.abilities = Abilities()
         self.share = share_of(self.config, peers)
         whole = self._read_headers()
         self.dtype = choose_dtype(options, self._own_dtype(whole), self.config.narrowed_dtype, device)

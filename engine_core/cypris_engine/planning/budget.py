@@ -30,7 +30,7 @@ class Budget:
     def __init__(self, engine: EngineConfig, model: ModelDescription) -> None:
         self.engine, self.model = engine, model
         self.kind = model.ranks[0].device.kind
-        self.rows, self.step_tokens = engine.rows, engine.step_tokens(self.kind)
+        self.rows, self.step_tokens = engine.rows, engine.step_tokens(self.kind, model.least_step_tokens)
         self.page_size = engine.block_size or DEFAULT_PAGE_SIZE[self.kind]
         self.devices = _pools(model.ranks, lambda rank: rank.device)
         self.hosts = _pools(model.ranks, lambda rank: rank.host)

@@ -36,8 +36,7 @@ RETIRED = {
     "no API pages are served": "--disable-fastapi-docs",
     "llguidance is the one grammar backend": "--guided-decoding-backend=",
     "tool calls and reasoning are on unless their parser is none": "--enable-auto-tool-choice --enable-reasoning",
-    "only text is served": """--limit-mm-per-prompt= --language-model-only --mm-processor-cache-gb=
-        --disable-mm-preprocessor-cache""",
+    "processed images are always cached": "--mm-processor-cache-gb= --disable-mm-preprocessor-cache",
     "adapters have the model's type, and are split as its layers are": """--lora-dtype= --fully-sharded-loras
         --specialize-active-lora""",
     "drafts are verified exactly, and have their logprobs": """--typical-acceptance-sampler-posterior-threshold=
@@ -61,8 +60,8 @@ ABSENT = {
     "beside LoRA, all adapters share the model's --rope-scaling": "--long-lora-scaling-factors=",
     "beside speculation, only exact acceptance is offered": "--spec-decoding-acceptance-method=rejection_sampler",
     "llguidance is the one grammar backend": "--structured-outputs-config=",
-    "only text generation is served": """--task=auto,generate --runner=auto,generate --convert=auto --pooler-config=
-        --override-pooler-config= --mm-processor-kwargs= --allowed-local-media-path= --enable-prompt-embeds""",
+    "see --task": "--runner=auto,generate --convert=auto",
+    "send images as data URLs": "--allowed-local-media-path= --enable-prompt-embeds",
     "the tokenizer is the Hugging Face one": "--tokenizer-mode=auto,fast,hf --skip-tokenizer-init",
     "a tokenizer's code comes from --tokenizer-revision": "--code-revision=",
     "the template gets text, and each request's chat_template_kwargs": """--chat-template-content-format=auto,string

@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache, for any mix of prompts and single tokens.
+"""Attention over the paged KV cache, for any mix of prompts and single tokens. It is causal, but for `Tokens.reaches`.
 
 Three kernels share one inner loop. Each reads a work list from device memory (see `work`), so a launch
 depends only on the step's token bucket and can be replayed from a CUDA graph.

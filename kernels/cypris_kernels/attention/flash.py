@@ -151,6 +151,7 @@ def attend(
     LAYOUT: tl.constexpr,
     MASKED: tl.constexpr,  # If not, every row sees every position of every tile.
     DESCRIBED: tl.constexpr = False,  # The context holds descriptors. They cannot mask, nor cross pages.
+    q_reaches: tl.tensor = None,  # [rows]: the last position that each sees, if not its own.
 ) -> Softmax:
     BLOCK_N: tl.constexpr = LAYOUT.BLOCK_N
     PAGE: tl.constexpr = LAYOUT.PAGE
@@ -198,7 +199,7 @@ def attend(
         if LAYOUT.SOFT_CAP != 0:
             scores, scale = _tanh(scores * (scale / LAYOUT.SOFT_CAP)), LAYOUT.SOFT_CAP
         if MASKED:
-            visible = positions[None, :] <= q_positions[:, None]
+            visible = positions[None, :] <= (q_positions if q_reaches is None else q_reaches)[:, None]
             if LAYOUT.WINDOW:
                 visible &= positions[None, :] > q_positions[:, None] - LAYOUT.WINDOW
             scores = tl.where(visible, scores, float("-inf"))

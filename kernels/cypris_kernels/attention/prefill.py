@@ -37,6 +37,7 @@ def prefill_attention(
         out,
         queries,
         tokens.positions,
+        tokens.reaches,
         items,
         len(items) - 1,
         *_descriptors(cache, heads, tile),
@@ -59,6 +60,7 @@ def _prefill(
     out: tl.tensor,
     queries: tl.tensor,
     positions: tl.tensor,
+    reaches: tl.tensor,  # Or None.
     items: tl.tensor,
     last_item: int,
     key_tiles: tl.tensor,  # Or None.
@@ -110,15 +112,21 @@ def _prefill(
             softmax = with_sinks(softmax, sinks + kv_head * GROUP + member, token < count)
         # Tiles that every row sees whole lie between `clear` and `diagonal`, and need no mask.
         clear, diagonal, end = 0, (first_position + 1) // BLOCK_N * BLOCK_N, first_position + count
+        q_reaches = None
+        if reaches is not None:
+            q_reaches = tl.load(reaches + first_token + tl.minimum(token, count - 1))
+            diagonal = (tl.load(reaches + first_token) + 1) // BLOCK_N * BLOCK_N
+            end = tl.load(reaches + first_token + count - 1) + 1
         if WINDOW:
-            clear = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), BLOCK_N) * BLOCK_N, diagonal)
-            softmax = attend(softmax, q, q_positions, context, earliest // BLOCK_N * BLOCK_N, clear, LAYOUT, True)
+            clear = tl.minimum(tl.cdiv(tl.maximum(first_position + count - WINDOW, 0), BLOCK_N) * BLOCK_N, diagonal)
+            start = earliest // BLOCK_N * BLOCK_N
+            softmax = attend(softmax, q, q_positions, context, start, clear, LAYOUT, True, q_reaches=q_reaches)
         if key_tiles is not None:
             described = Context(key_tiles, value_tiles, kv_head, context.pages, earliest, scale)
             softmax = attend(softmax, q, q_positions, described, clear, diagonal, LAYOUT, False, DESCRIBED=True)
         else:
             softmax = attend(softmax, q, q_positions, context, clear, diagonal, LAYOUT, False)
-        softmax = attend(softmax, q, q_positions, context, diagonal, end, LAYOUT, True)
+        softmax = attend(softmax, q, q_positions, context, diagonal, end, LAYOUT, True, q_reaches=q_reaches)
         tl.store(out + offsets, softmax.total * gain / softmax.mass[:, None], inside)
 
         item = tl.minimum(item + tl.num_programs(1), last_item)

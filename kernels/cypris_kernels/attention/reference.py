@@ -24,9 +24,10 @@ def paged_attention_reference(
     out, scoring = queries.new_empty(*queries.shape[:2], cache.values.shape[3]), Scoring(scale, soft_cap, sinks)
     # Per pair of a token and a position: each head has a score, but torch's own attention holds only a group's mask.
     elements = queries.shape[1] // (cache.keys.shape[1] if _is_plain(scoring) else 1)
-    for indices in _batches(tokens.rows.tolist(), tokens.positions.tolist(), elements):
+    for indices in _batches(tokens.rows.tolist(), tokens.last_seen.tolist(), elements):
         index = torch.tensor(indices, device=queries.device)
-        out[index] = _attend(queries[index], scoring, tokens.rows[index[:, 0]], tokens.positions[index], cache)
+        rows, positions, reaches = tokens.rows[index[:, 0]], tokens.positions[index], tokens.last_seen[index]
+        out[index] = _attend(queries[index], scoring, rows, positions, reaches, cache)
     return out
 
 
@@ -49,12 +50,14 @@ def _batches(rows: list[int], positions: list[int], elements: int) -> Iterator[l
         del singles[:count]
 
 
-def _attend(queries: Tensor, scoring: Scoring, rows: Tensor, positions: Tensor, cache: PagedKV) -> Tensor:
-    """queries is [sequences, tokens, heads, head size] and positions [sequences, tokens]."""
+def _attend(
+    queries: Tensor, scoring: Scoring, rows: Tensor, positions: Tensor, reaches: Tensor, cache: PagedKV
+) -> Tensor:
+    """queries is [sequences, tokens, heads, head size]. positions and reaches are [sequences, tokens]."""
     _, kv_heads, page_size, head_size = cache.keys.shape
     sequences, count, heads, _ = queries.shape
     window = cache.window or 2**30
-    first, last = (positions[:, :1] - window + 1).clamp(min=0), positions[:, -1:]
+    first, last = (positions[:, :1] - window + 1).clamp(min=0), reaches[:, -1:]
     context = first + torch.arange(int((last - first).max()) + 1, device=queries.device)
 
     # Padding repeats a sequence's last position: the rest of the cache may hold NaN, which no mask hides.
@@ -73,9 +76,10 @@ def _attend(queries: Tensor, scoring: Scoring, rows: Tensor, positions: Tensor, 
         )
 
     # The query heads of one KV head become extra tokens, so keys and values are not repeated.
-    own, others = positions.repeat_interleave(heads // kv_heads, dim=1)[:, None, :, None], context[:, None, None]
+    own, reach = (each.repeat_interleave(heads // kv_heads, dim=1)[:, None, :, None] for each in (positions, reaches))
+    others = context[:, None, None]
     packed = queries.view(sequences, count, kv_heads, -1).transpose(1, 2).reshape(sequences, kv_heads, -1, head_size)
-    out = _weigh(packed.float(), keys, values, (others <= own) & (others > own - window), scoring)
+    out = _weigh(packed.float(), keys, values, (others <= reach) & (others > own - window), scoring)
     return (
         out.reshape(sequences, kv_heads, count, -1)
         .transpose(1, 2)

@@ -81,6 +81,7 @@ typedef struct {
     char *queries;
     const char *qkv;
     const float *angles;
+    const int32_t *angle_lines;
     Size turning, interleaved;  // The first is in pairs of lanes.
     const char *gains[2], *biases[2];  // The queries', and the keys'.
     Size gain_stride;
@@ -94,7 +95,7 @@ static void rotate_tokens(const void *shared, Size first, Size end) {
     float line[PADDED(size)], rotated[PADDED(size)];
     for (Size token = first; token < end; token++) {
         Size position = p->positions[token], kv_start = slot(p, token, position, 0);
-        const float *cos = job->angles + position * 2 * half, *sin = cos + half;
+        const float *cos = job->angles + (Size)job->angle_lines[token] * 2 * half, *sin = cos + half;
         for (Size head = 0; head < p->heads + p->kv_heads; head++) {
             const char *from = element(job->qkv, type, (token * all_heads + head) * size);
             widen(line, from, type, size);
@@ -140,6 +141,7 @@ typedef struct {
     Paged paged;
     char *out;
     const char *queries, *sinks;
+    const int32_t *reaches;  // The last position that each token sees.
     Size value_size;  // Less than the head size if the cache is latent: its values are then the keys' first lanes.
     double scale, soft_cap;
 } Attention;
@@ -217,7 +219,7 @@ static void attend_run(const Attention *job, Size token, Size count, Size group_
     Size group = MIN(GROUP, sharing - skipped);
     Size value_size = job->value_size, latent = value_size < p->head_size;
     Size type = p->type, size = CEIL_DIV(p->head_size, 4 * LANES) * 4 * LANES;
-    Size first_position = p->positions[token], end_position = first_position + count;
+    Size first_position = p->positions[token], end_position = job->reaches[token + count - 1] + 1;
     float scale = job->scale * factor_of(p, 0, kv_head), cap = job->soft_cap, sinks[PADDED(group)];
     if (job->sinks) widen(sinks, element(job->sinks, type, first_head), type, group);
     _Alignas(64) float lines[count * group][2][size], keys[CHUNK * size], values[CHUNK * size];
@@ -236,7 +238,7 @@ static void attend_run(const Attention *job, Size token, Size count, Size group_
         widen_chunk(keys, size, p, p->keys, from, next);
         if (!latent) widen_chunk(values, size, p, p->values, from, next);
         for (Size n = 0; n < count; n++) {
-            Size end = first_position + n + 1 - chunk, first = MAX(0, end - p->window);
+            Size end = job->reaches[token + n] + 1 - chunk, first = MAX(0, first_position + n + 1 - p->window - chunk);
             for (Size head = 0; first < MIN(end, CHUNK) && head < group; head++)
                 attend_to_chunk(&queries[n * group + head], keys, latent ? keys : values, first, MIN(end, CHUNK), size,
                                 value_size, scale, cap);

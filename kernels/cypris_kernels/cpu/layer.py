@@ -17,7 +17,7 @@ NO_WINDOW = 2**31
 CACHE_TYPES = TYPES | {torch.float8_e4m3fn: 8, torch.float8_e5m2: 9}  # As in float8.h.
 
 _CACHE = struct.Struct("10q")
-_NORM, _ROPE, _ATTENTION = struct.Struct("10q d"), struct.Struct("80s 5q 12q d"), struct.Struct("80s 5q 4q 2d")
+_NORM, _ROPE, _ATTENTION = struct.Struct("10q d"), struct.Struct("80s 5q 13q d"), struct.Struct("80s 5q 5q 2d")
 
 
 def add_norm_cpu(
@@ -42,7 +42,7 @@ def rope_and_store_cpu(
     heads = width // head_size - 2 * kv_heads
     queries = qkv.new_empty((count, heads, head_size))
     paged = _describe(cache), tokens.rows.data_ptr(), tokens.positions.data_ptr(), count, heads, TYPES[qkv.dtype]
-    turning = address(angles), 0 if angles is None else angles.shape[1] // 2, interleaved
+    turning = address(angles), tokens.turned_by.data_ptr(), 0 if angles is None else angles.shape[1] // 2, interleaved
     norming: tuple[float, ...] = (0,) * 8
     if norm:
         parameters = map(address, (norm.query, norm.key, norm.query_bias, norm.key_bias))
@@ -63,7 +63,7 @@ def paged_attention_cpu(
     queries, value_size = queries.contiguous(), cache.values.shape[3]
     out = queries.new_empty((count, heads, value_size))
     paged = _describe(cache), tokens.rows.data_ptr(), tokens.positions.data_ptr(), count, heads, TYPES[out.dtype]
-    tensors = out.data_ptr(), queries.data_ptr(), address(sinks)
+    tensors = out.data_ptr(), queries.data_ptr(), address(sinks), tokens.last_seen.data_ptr()
     call("paged_attention", _ATTENTION.pack(*paged, *tensors, value_size, scale, soft_cap or 0))
     return out
 

@@ -84,8 +84,8 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     def rows(self) -> int:
         return 1 if self.single_user_mode else self.max_num_seqs
 
-    def step_tokens(self, device_kind: str) -> int:
-        return self.max_num_batched_tokens or (2048 if device_kind == "cuda" else 512)
+    def step_tokens(self, device_kind: str, least: int = 0) -> int:
+        return self.max_num_batched_tokens or max(least, 2048 if device_kind == "cuda" else 512)
 
 
 class ParallelConfig(Options, frozen=True, kw_only=True):

@@ -93,6 +93,25 @@ class ModelConfig(Options, frozen=True, kw_only=True):
             "-q",
         ),
     ] = "none"
+    task: Annotated[
+        Literal["auto", "generate", "embed", "score"],
+        option("What the model is used for. auto goes by its architecture and its sentence-transformers files."),
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any] | None,
+        option(
+            'JSON that replaces the model\'s pooling, such as {"pooling_type": "MEAN", "normalize": false}.',
+            "--override-pooler-config",
+        ),
+    ] = None
+    language_model_only: Annotated[bool, option("Leave a vision tower out, and refuse images.")] = False
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any] | None, option('The most images in one prompt, as {"image": 4} or image=4. Default: 64.')
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        option('JSON that changes the image processor\'s settings, such as {"max_pixels": 1000000}.'),
+    ] = None
     rope_scaling: Annotated[dict[str, Any] | None, option("JSON that replaces the model's RoPE scaling.")] = None
     rope_theta: Annotated[Annotated[float, Meta(gt=1)] | None, option("Replace the model's RoPE base.")] = None
     seed: Annotated[

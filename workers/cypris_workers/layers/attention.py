@@ -1,5 +1,6 @@
 """Self-attention over the paged cache, and the batch that carries a step to it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -29,6 +30,8 @@ class Batch:
     states: dict[int, PagedState]  # Of the recurrent layers.
     runs: Runs | None  # If there are any.
     taps: tuple[tuple[int, Tensor], ...] = ()  # Layers, each with a place for the residual stream that enters it.
+    put_images: Callable[[Tensor], Tensor] | None = None  # Into the embeddings, [tokens, hidden].
+    segments: Tensor | None = None  # [tokens] int32: 1 in the second of two texts.
 
 
 class Attention(nn.Module, Splittable):

@@ -138,5 +138,7 @@ class CausalLM(Model):
             stream *= self._ends.embedding_scale
         if self.switch.soften:
             stream = self.switch.soften(stream)
+        if batch.put_images:
+            stream = batch.put_images(stream)
         positions = self._ends.learned_positions
         return stream, self.model.embed_positions["weight"][batch.tokens.positions] if positions else None

@@ -39,6 +39,11 @@ class DecoderConfig:
     rotary: Rotary  # It also has the model's lengths.
     window_rotary: Rotary | None = None  # In its place, for the layers with a window.
     rotary_size: int  # The leading lanes of a head that turn. 0 for none.
+    # For each pair of those lanes, the axis of an image's positions that turns it: time, row or column. Or empty.
+    rotary_axes: tuple[int, ...] = ()
+    looks_ahead: bool = False  # Whether the tokens of a whole span see one another.
+    least_step_tokens: int = 0  # For those spans.
+    has_segments: bool = False  # Whether it embeds which of two texts a token is in.
     head_norm: bool = False  # Whether keys are normalized before they are cached.
     latent: bool = False  # The cache has one line for all heads: `head_size` lanes, and then the rotary ones.
     recurrence: Recurrence | None = None

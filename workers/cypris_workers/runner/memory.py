@@ -15,6 +15,7 @@ from cypris_workers.layers.placement import Placement
 from cypris_workers.runner.buckets import step_buckets
 from cypris_workers.runner.chains import chain_bytes
 from cypris_workers.runner.kv_store import state_bytes, token_bytes
+from cypris_workers.runner.marks import marks_bytes
 from cypris_workers.runner.scores import LINES_AT_ONCE
 from cypris_workers.runner.setup import Setup
 
@@ -53,6 +54,7 @@ def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig, addit
         per_position=config.angle_bytes,
         per_row_position=4 + -(-len(setup.grouping.groups) // 4),  # The token; an entry per page of 16 or more.
     )
+    buffers["request rows"] += marks_bytes(config)
     buffers |= {addition.name: addition.kept for addition in additions if addition.kept != Buffer()}
     if setup.graphs:
         launches = captured_launches(setup, placement, engine) + sum(addition.launches for addition in additions)
@@ -83,7 +85,7 @@ def scratch_bytes(setup: Setup, sizes: Sizes) -> tuple[int, int]:
 
 def captured_launches(setup: Setup, placement: Placement, engine: EngineConfig, more: int = 0) -> int:
     """Over all forward graphs, with `more` in each. Off Hopper, a large packed product takes several a piece."""
-    tokens = engine.step_tokens("cuda")
+    tokens = engine.step_tokens("cuda", setup.config.least_step_tokens)
     exchanges, half = 2 * (setup.peers.width > 1), setup.dtype.itemsize == 2
     others = (LAUNCHES_BESIDE_PRODUCTS + exchanges) * len(setup.share.layers) + setup.costs.launches + more
     launches = sum(

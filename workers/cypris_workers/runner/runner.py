@@ -19,11 +19,13 @@ from cypris_workers.layers.attention import Batch
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.progress import progress_bar
 from cypris_workers.runner.buckets import Buckets, step_buckets
+from cypris_workers.runner.features import Features
 from cypris_workers.runner.feedback import Feedback
 from cypris_workers.runner.graphs import Graphs, Job, reserve_scratch
 from cypris_workers.runner.inputs import ForwardShape, StepInputs
 from cypris_workers.runner.kv_store import KVStore
 from cypris_workers.runner.layout import layout_of
+from cypris_workers.runner.marks import marks_for
 from cypris_workers.runner.memory import scratch_bytes
 from cypris_workers.runner.outputs import Outputs, PendingOutputs
 from cypris_workers.runner.rows import Rows
@@ -32,6 +34,7 @@ from cypris_workers.runner.setup import Setup
 from cypris_workers.runner.tables import Block
 from cypris_workers.runner.transfer import reserve_pinned
 from cypris_workers.speculation.drafter import Drafter, Host
+from cypris_workers.vision.tower import Tower
 
 
 class SampleShape(NamedTuple):
@@ -53,7 +56,13 @@ class PendingResult:
 
 class Runner:
     def __init__(
-        self, model: Model, setup: Setup, sizes: Sizes, bank: AdapterBank | None, drafter: Drafter | None
+        self,
+        model: Model,
+        setup: Setup,
+        sizes: Sizes,
+        bank: AdapterBank | None,
+        drafter: Drafter | None,
+        tower: Tower | None,
     ) -> None:
         config, peers, device = setup.config, setup.peers, setup.device
         self._model, self._setup, self._sizes, self._peers = model, setup, sizes, peers
@@ -68,6 +77,8 @@ class Runner:
         model.prepare(sizes.max_model_len, device, setup.dtype)
         self._angles = config.angle_tables(sizes.max_model_len, device)
         self._inputs = StepInputs(sizes, setup.heads, setup.grouping, self._rows, block)
+        self._features = Features(tower, setup, sizes) if tower else None
+        self._marks = marks_for(setup, sizes, self._rows, self._features)
         self._hidden = torch.zeros(sizes.step_tokens, config.hidden, dtype=setup.dtype, device=device)
         self._token_buckets, self._sequence_buckets = step_buckets(sizes.step_tokens, sizes.lines)
         self._graphs, self._kv_stores = Graphs(), [self.kv_store]
@@ -136,7 +147,9 @@ class Runner:
             in_graphs, outside = scratch_bytes(self._setup, self._sizes)
             if self._setup.graphs:
                 self._capture_graphs(in_graphs)
-            reserve_scratch(outside)
+            reserve_scratch(outside + (self._features.tower.scratch_bytes if self._features else 0))
+        if self._features:
+            self._features.tower.warm_up()
         self.run(self._trial_step()).wait()
 
     def _take_in(self, step: Step) -> ForwardShape:
@@ -151,7 +164,12 @@ class Runner:
         if self._drafter and self._outputs:  # Its first pass, if it makes one, carries the tables' changes.
             self._drafter.draft(step)
             self._outputs.note_drafts(step)
-        shape = self._inputs.upload(layout_of(step, self._rows))
+        if self._features:
+            self._features.take_in(step)
+        layout = layout_of(step, self._rows)
+        if self._marks:
+            self._marks.upload(step.new_rows, layout)
+        shape = self._inputs.upload(layout)
         return shape._replace(adapted=True) if adapted else shape
 
     def _capture_graphs(self, scratch: int) -> None:
@@ -186,6 +204,8 @@ class Runner:
         tapped = hidden.new_empty(shape.tokens, len(layers), hidden.shape[1])
         taps = tuple((layer, tapped[:, index]) for index, layer in enumerate(layers))
         batch = Batch(token_ids, tokens, work, store.caches, self._angles, store.states, runs, taps)
+        if self._marks:
+            batch = self._marks.applied_to(batch)
         with self._bank.applied(tokens.rows, tokens.positions) if self._bank and shape.adapted else nullcontext():
             self._model.forward(batch, hidden)
         if self._drafter and taps:

@@ -9,7 +9,7 @@ from cypris_workers.runner.runner import Runner
 
 def load_runner(loader: Loader, sizes: Sizes) -> Runner:
     """Exchanges nothing with other ranks, so each takes as long as its disk and its compiler need."""
-    runner = Runner(loader.allocate(), loader.setup, sizes, loader.bank, loader.drafter)
+    runner = Runner(loader.allocate(), loader.setup, sizes, loader.bank, loader.drafter, loader.tower)
     with ThreadPoolExecutor(2) as background:  # They wait on the disk and the bus, and compiling on one core.
         jobs = [background.submit(job) for job in (loader.fill, runner.allocate_swap_space)]
         runner.compile_kernels()

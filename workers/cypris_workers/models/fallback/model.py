@@ -22,7 +22,6 @@ from cypris_workers.layers.attention import Batch
 from cypris_workers.layers.costs import Costly, Costs
 from cypris_workers.layers.linear import Linear
 from cypris_workers.layers.splitting import Splittable
-from cypris_workers.layers.switch import OFF
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.fallback.attention import Call
 from cypris_workers.models.fallback.experts import CHOICE_LAUNCHES, ChosenExperts, is_experts
@@ -107,6 +106,7 @@ class AdaptedModel(Model, Costly):
             else:
                 whole.set_submodule(path, Projection(theirs, has_token_lines=path not in anatomy.folding))
         self._halves, self._attention = Halves(whole, anatomy.joint), PagedAttention()
+        self._put_images: Callable[[Tensor], Tensor] | None = None  # Of the running pass.
 
     def costs(self, dtype: torch.dtype) -> Costs:
         """The step's bytes are those of float32, which leaves room for the gaps between its tensors."""
@@ -122,15 +122,18 @@ class AdaptedModel(Model, Costly):
 
     def prepare(self, length: int, device: torch.device, dtype: torch.dtype) -> None:
         self._halves.prepare(length, device, dtype)
-        if self.switch is not OFF:
-            self.whole.get_submodule(self._anatomy.embedding).register_forward_hook(self._soften)
+        self.whole.get_submodule(self._anatomy.embedding).register_forward_hook(self._replace_rows)
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         attend = partial(self._attention.forward, batch, hidden.dtype, count())
+        self._put_images = batch.put_images
         hidden.copy_(self._halves.hidden(batch.token_ids, batch.tokens.positions, attend))
+        self._put_images = None
 
     def logits(self, stream: Tensor) -> Tensor:
         return self._halves.logits(stream)
 
-    def _soften(self, embedding: nn.Module, token_ids: object, rows: Tensor) -> Tensor:
-        return self.switch.soften(rows.flatten(0, -2)).view_as(rows) if self.switch.soften else rows
+    def _replace_rows(self, embedding: nn.Module, token_ids: object, rows: Tensor) -> Tensor:
+        for put in filter(None, (self.switch.soften, self._put_images)):
+            rows = put(rows.flatten(0, -2)).view_as(rows)
+        return rows

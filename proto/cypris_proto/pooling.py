@@ -1,0 +1,28 @@
+"""Prompts that yield a vector in place of tokens: embeddings, and a cross-encoder's scores."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class PoolingInterface(Struct, frozen=True):
+    """What a frontend needs to know of a model that pools."""
+
+    task: Literal["embed", "score"]
+    width: int  # Of a vector: an embedding's dimensions, or a classifier's labels.
+    is_encoder: bool  # All tokens see one another, so a prompt is one whole span.
+    reads_last_token: bool  # And no other token's state.
+    longest: int | None = None  # Tokens, if its settings allow fewer than the model has positions for.
+    normalized: bool = False  # The worker's vectors have length 1.
+    activation: Literal["none", "sigmoid", "softmax"] = "none"  # From the worker's logits to scores.
+    prompts: dict[str, str] = {}  # Text before an input, by name, such as query.
+    default_prompt: str | None = None  # A name.
+    pools_prompt: bool = True  # Whether that text's tokens count in a mean.
+    lower_case: bool = False
+
+
+class Pool(Struct, frozen=True):
+    """Positions count from the first of the request's own tokens."""
+
+    first: int  # The earliest token whose state is read. The prefix cache may serve those before it.
+    second_segment: int | None = None  # Where token type 1 begins, in a pair of texts.
