@@ -40,6 +40,16 @@ def test_every_reader_gets_every_message_in_order_whatever_its_size_and_their_pa
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 
+@pytest.mark.parametrize("size", [40, 5000])
+def test_a_raw_buffer_outlives_its_slot(size):
+    ours, theirs = socket.socketpair()
+    writer, reader, views = QueueWriter([ours], slots=1, slot_bytes=64), QueueReader(theirs, memoryview), []
+    for byte in range(3):
+        writer.send(memoryview(bytes([byte]) * size))
+        views.append(reader.receive())
+    assert views == [bytes([byte]) * size for byte in range(3)]
+
+
 def test_a_reader_is_readable_exactly_while_a_message_waits():
     writer, (reader,) = queue()
     for message in (b"a", b"b"):

@@ -2,6 +2,7 @@
 
 So it can tell whether each page that a token reads holds what it should, and its tokens depend on the whole context.
 Recurrent state fills all slots of its pages with the digest of the last position. An adapter salts the digests.
+A feature takes the place of its token, and a whole span's first digest covers all of the span.
 """
 
 import random
@@ -26,6 +27,21 @@ def next_token(tokens, salt=0):
     return chain(tokens, salt)[-1] % VOCAB
 
 
+def inputs_of(tokens, prompt):
+    """`prompt` is a request or a new row."""
+    inputs = list(tokens)
+    for use in prompt.images:
+        for index, position in enumerate(position for run in use.runs for position in range(*run)):
+            inputs[position] = zlib.crc32(use.digest), index, use.columns
+    for start, end in prompt.whole_spans:
+        inputs[start] = tuple(inputs[start:end])
+    return inputs
+
+
+def vector_of(inputs, pool, salt=0):
+    return array("f", [sum(chain(inputs, salt)[pool.first :]) % 1000]).tobytes()
+
+
 def salt_of(adapter):
     return zlib.crc32(adapter.description.digest.encode()) if adapter else 0
 
@@ -40,8 +56,9 @@ class Row:
 
 
 class FakeWorker:
-    def __init__(self, sizes, windows):
+    def __init__(self, sizes, windows, images=None):
         self._sizes, self._windows = sizes, windows
+        self._features, self._feature_room = {}, images.feature_room(sizes.step_tokens) if images else 0
         self._slots, self._host = {}, {}
         self._rng = random.Random(0)
         self.rows = {}
@@ -53,9 +70,11 @@ class FakeWorker:
         assert len({new.row for new in step.new_rows}) == len(step.new_rows)  # A step's changes apply in no order.
         assert len({entry[:3] for entry in step.new_pages}) == len(step.new_pages)
         self._install(step.installs)
+        self._encode(step)
         for new in step.new_rows:
+            assert not new.pool or new.computed <= new.pool.first
             salt = salt_of(new.adapter and self.adapters[new.adapter])
-            self.rows[new.row] = Row(new, array("i", new.tokens).tolist(), new.computed, salt=salt)
+            self.rows[new.row] = Row(new, inputs_of(array("i", new.tokens), new), new.computed, salt=salt)
         for group, row, index, page in step.new_pages:
             assert 0 <= page <= self._sizes.pages
             self.rows[row].pages[group, index] = page
@@ -72,7 +91,12 @@ class FakeWorker:
         for index, ((row, count), samples) in enumerate(zip(work, step.samples, strict=True)):
             assert all(self._slots.get(slot) == contents for slot, contents in self._seen(row, count, self._windows))
             start, row.computed = row.computed, row.computed + count
-            assert samples == (row.computed == len(row.tokens))
+            assert samples == (row.computed == len(row.tokens) and not row.new.pool)
+            assert not any(first < edge < last for first, last in row.new.whole_spans for edge in (start, row.computed))
+            for use in (use for use in row.new.images if use.start < row.computed and start < use.end):
+                assert self._features[use.digest] == use.features
+            if row.new.pool and row.computed == len(row.tokens):
+                result.vectors[index] = vector_of(row.tokens, row.new.pool, row.salt)
             if samples:
                 row.tokens.append(next_token(row.tokens, row.salt))
             result.tokens.append(row.tokens[-1:] if samples else [])
@@ -80,6 +104,15 @@ class FakeWorker:
             if row.new.sampling.prompt_logprobs is not None and scored:
                 result.prompt_scores[index] = PromptScores(scored[0], [TokenScore(at, [], []) for at in scored])
         return result
+
+    def _encode(self, step):
+        for digest in step.dropped_images:
+            del self._features[digest]
+        for image in step.new_images:
+            assert image.digest not in self._features
+            self._features[image.digest] = image.features
+        assert sum(self._features.values()) <= self._feature_room
+        assert len(step.new_images) == 1 or sum(image.features for image in step.new_images) <= self._sizes.step_tokens
 
     def _install(self, installs):
         places = {(self.adapters[adapter].source.kind, slot): adapter for adapter, slot in installs}

@@ -8,7 +8,7 @@ from cypris_engine.scheduler import Scheduler
 from cypris_proto.description import LayerGroup
 from cypris_proto.engine_messages import TokenRequest
 from cypris_proto.sampling import Sampling
-from tests.support.fake_worker import FakeWorker, next_token
+from tests.support.fake_worker import FakeWorker, inputs_of, next_token
 
 
 def layer_groups(windows, recurrent):
@@ -16,16 +16,17 @@ def layer_groups(windows, recurrent):
 
 
 class Rig:
-    def __init__(self, sizes, windows=(None,), depth=2):
+    def __init__(self, sizes, windows=(None,), depth=2, images=None):
         self.cache = KVCache(sizes, layer_groups(windows, sizes.state_pages))
-        self.scheduler = Scheduler(sizes, self.cache)
-        self.worker, self.depth = FakeWorker(sizes, windows), depth
+        self.scheduler = Scheduler(sizes, self.cache, images=images)
+        self.worker, self.depth = FakeWorker(sizes, windows, images), depth
+        self.held = {}
         self.requests, self.steps, self.under_way = [], [], deque()
         self.outputs = defaultdict(list)
 
     def add(self, prompt, max_tokens, sampling=None, **fields):
         spec = TokenRequest(len(self.requests), prompt, len(prompt), max_tokens, sampling or Sampling(), **fields)
-        self.requests.append(request := Request(b"", spec))
+        self.requests.append(request := Request(b"", spec, held=self.held))
         self.scheduler.add(request)
         return request
 
@@ -63,7 +64,7 @@ class Rig:
 
 def alone(request):
     """The output and the finish reason with no batching, cache or overlap."""
-    tokens = list(request.tokens[: request.prompt_len])
+    tokens = inputs_of(request.tokens[: request.prompt_len], request)
     while len(tokens) < request.max_len:
         tokens.append(next_token(tokens))
         if tokens[-1] in request.stop_tokens:

@@ -17,12 +17,13 @@ from cypris_proto import engine_messages as messages
 from cypris_proto import worker_messages as orders
 from cypris_proto.adapters import Adapter, AdapterDescription, AdapterSource
 from cypris_proto.config import AdapterConfig, EngineConfig, ModelConfig, ParallelConfig
-from cypris_proto.description import LayerGroup, Sizes, TextInterface, TokenizerFiles
+from cypris_proto.description import Abilities, LayerGroup, Sizes, TextInterface, TokenizerFiles
 from cypris_proto.launch import Endpoint, EngineLaunch
 from cypris_proto.sampling import Sampling
 from tests.support.fake_worker import VOCAB, FakeWorker
 
 ROOMY = Sizes(max_model_len=64, rows=8, step_tokens=32, page_size=4, pages=200)
+TEXT_ONLY = Abilities()
 US, THEM = b"us", b"them"
 
 
@@ -57,8 +58,8 @@ class FakeRanks:
 
     name, ranks = None, range(2)
 
-    def __init__(self, sizes, rng):
-        self.worker, self.orders, self.reading, self._rng = FakeWorker(sizes, [None]), [], [], rng
+    def __init__(self, sizes, rng, images):
+        self.worker, self.orders, self.reading, self._rng = FakeWorker(sizes, [None], images), [], [], rng
         self.reports = deque(orders.Report(rank, orders.Noted()) for rank in self.ranks)
 
     def read(self, ready):
@@ -96,13 +97,13 @@ class FakeRanks:
 
 
 class ServingRig:
-    def __init__(self, sizes=ROOMY, seed=0, **options):
+    def __init__(self, sizes=ROOMY, seed=0, abilities=TEXT_ONLY, **options):
         adapters = AdapterConfig(**{"enable_lora": True, "enable_prompt_adapter": True} | options)
         engine, parallel = EngineConfig(adapters=adapters), ParallelConfig(tensor_parallel_size=2)
         launch = EngineLaunch("info", ModelConfig(model="base"), engine, parallel, Endpoint(""))
-        self.frontends, self.ranks = Listeners(), FakeRanks(sizes, random.Random(seed))
+        self.frontends, self.ranks = Listeners(), FakeRanks(sizes, random.Random(seed), abilities.images)
         self.registry = AdapterRegistry(adapters, ["base"], sizes.max_model_len, 2, itertools.count(1))
-        model = SimpleNamespace(layer_groups=[LayerGroup()], drafter=None)
+        model = SimpleNamespace(layer_groups=[LayerGroup()], drafter=None, abilities=abilities)
         workers = Workers(parallel, [self.ranks])
         self.metrics, self._ids = Metrics(engine), itertools.count()
         started = Started(launch, ["base"], model, text_of(VOCAB), sizes, workers, self.registry)
