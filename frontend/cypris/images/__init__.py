@@ -1,0 +1,1 @@
+"""Images, from what a client sends to the arrays and tokens that the engine takes."""

@@ -1,0 +1,108 @@
+"""What the families share. Opening a processor imports nothing heavy, since only `process` needs it."""
+
+import copy
+import functools
+import re
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from msgspec import Struct
+
+from cypris.errors import BadRequestError
+from cypris_proto.images import Image, ImageInterface
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+Arrays = dict[str, Any]  # Of numpy.
+Pieces = list[str | int]  # What stands for an image in a prompt: text, and the lengths of its runs of features.
+
+
+class Processed(Struct, frozen=True):
+    image: Image
+    pieces: Pieces
+    columns: int = 0  # As in `ImageUse`.
+
+
+class Cut(NamedTuple):
+    arrays: Arrays
+    pieces: Pieces
+    columns: int = 0
+
+
+class Processor(ABC):
+    placeholder = "<image>"  # What templates and raw prompts have for an image.
+    written = "{}"  # What a template that knows no images is given in a message's text, around the placeholder.
+    feature_token = "<image>"  # It holds a feature's place. The model never reads it.
+    controls: tuple[str, ...] = ()  # The other tokens of `pieces` and `frame`, which quoted text must not give.
+    words: tuple[str, ...] = ()  # Entries of the vocabulary that are read whole, though no merge leads to them.
+    template: str | None = None  # For checkpoints that publish none.
+    images_first = False  # They open the prompt, before any BOS, wherever the text has them.
+    encodes_apart = False  # The text between images is encoded a stretch at a time.
+    whole: Literal["nothing", "runs", "prompt"] = "nothing"  # Whose tokens see one another.
+    most_ratio = 200  # Of the longer side to the shorter.
+    image_processor = ""  # transformers' class, where the settings name none.
+
+    def __init__(self, interface: ImageInterface) -> None:
+        self.interface = interface
+
+    def process(self, picture: "Picture", salt: str) -> Processed:
+        """`picture` is RGB."""
+        from cypris.images.processors.arrays import pack
+
+        size = f"{picture.width}x{picture.height} pixels"
+        if max(picture.size) > self.most_ratio * min(picture.size):
+            problem = f"it has {size}, and this model takes no side over {self.most_ratio} times as long as the other"
+            raise BadRequestError("image", problem)
+        try:
+            cut = self.cut(picture)
+        except ValueError as error:
+            raise BadRequestError("image", f"this model's processor cannot take it at {size}: {error}") from None
+        features, most = sum(piece for piece in cut.pieces if isinstance(piece, int)), self.interface.most_features
+        if features > most:
+            problem = f"at {size} it takes {features} tokens, and the limit is {most}: see --mm-processor-kwargs"
+            raise BadRequestError("image", problem)
+        return Processed(pack(cut.arrays, features, self.interface.dtype, salt), cut.pieces, cut.columns)
+
+    @abstractmethod
+    def cut(self, picture: "Picture") -> Cut:
+        """A ValueError says why it cannot."""
+
+    def pieces(self, processed: Processed, index: int) -> Pieces:
+        """For the prompt's image of that index, which some families write."""
+        return processed.pieces
+
+    def frame(self, texts: list[str], bos: str, *, open_ended: bool) -> list[str]:
+        """Completes the `texts` before, between and after the images. `bos` is empty if none is wanted."""
+        first, *others = texts
+        return [bos + first.removeprefix(bos), *others]
+
+    @property
+    def raw_placeholder(self) -> str:
+        """A pattern. If it has a group, that is the image's number, from 1."""
+        return re.escape(self.placeholder)
+
+    def run(self, picture: "Picture", **settings: Any) -> Arrays:
+        return dict(self.library(images=[picture], return_tensors="np", **settings))
+
+    @functools.cached_property
+    def library(self) -> Any:
+        """transformers' image processor, in the variant that needs no torchvision."""
+        import transformers
+
+        settings = self.interface.image_processor
+        named = re.sub("(Fast|Pil)$", "", settings.get("image_processor_type") or "")
+        kind = getattr(transformers, f"{named}Pil", None) or getattr(transformers, f"{self.image_processor}Pil")
+        return kind.from_dict(settings)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        """With the defaults that config.json leaves out."""
+        import transformers
+
+        return transformers.CONFIG_MAPPING[self.interface.family].from_dict(copy.deepcopy(self.interface.config))
+
+
+def plain_template(between: str) -> str:
+    """The turns' texts, and no roles."""
+    return f"{{{{ messages | map(attribute='content') | join({between!r}) }}}}"
