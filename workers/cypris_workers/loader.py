@@ -1,12 +1,13 @@
-"""All that a rank loads: its share of the model, room for adapters, and a drafter."""
+"""All that a rank loads: its share of the model, room for adapters, a drafter and a vision tower."""
 
 from dataclasses import replace
 from functools import cached_property
 
+import msgspec
 import torch
 
 from cypris_proto.config import EngineConfig, ModelConfig
-from cypris_proto.description import Device, ModelDescription, RankDescription, TextInterface
+from cypris_proto.description import Abilities, Device, ModelDescription, RankDescription, TextInterface
 from cypris_workers.adapters.bank import AdapterBank
 from cypris_workers.adapters.library import Base, Library, settle
 from cypris_workers.checkpoint.opening import open_checkpoint
@@ -17,7 +18,8 @@ from cypris_workers.parallel.peers import Peers
 from cypris_workers.runner.memory import Addition, captured_launches, memory_needs
 from cypris_workers.runner.setup import Setup
 from cypris_workers.speculation.opening import Opener, blaming_drafter, open_drafter
-from cypris_workers.vision.tower import Tower
+from cypris_workers.vision.loading import LoadedTower
+from cypris_workers.vision.opening import Vision, find_vision
 
 
 class Loader:
@@ -32,14 +34,18 @@ class Loader:
         opener: Opener = open_checkpoint,
     ) -> None:
         title = "Weights" if peers.config.ranks == 1 else "Weights of the first rank"
-        self.base = base = ModelLoader(opener(options), options, engine, peers, device, None if peers.rank else title)
+        checkpoint = opener(options)
+        vision = find_vision(checkpoint, options, quietly=peers.rank > 0)
+        options = msgspec.structs.replace(options, language_model_only=isinstance(vision, str))
+        self.base = base = ModelLoader(checkpoint, options, engine, peers, device, None if peers.rank else title)
         self._engine, self.peers, self.device = engine, peers, device
         self._adapters, self.bank = engine.adapters, None
         if engine.adapters.has_slots:
             self._adapters = settle(engine.adapters, options)
             self.bank = AdapterBank(base.model, base.config, self._adapters, peers, base.dtype)
         self.drafter = open_drafter(engine.speculation, base, opener)
-        self.tower: Tower | None = None
+        self.tower: LoadedTower | None = None
+        self.abilities = self._open_tower(vision if base.abilities.generates else "only text is embedded and scored")
 
     @property
     def setup(self) -> Setup:
@@ -66,7 +72,7 @@ class Loader:
             kv_heads=config.kv_heads,
             parameters=base.whole.parameters,
             drafter=self.drafter.description if self.drafter else None,
-            abilities=base.abilities,
+            abilities=self.abilities,
             least_step_tokens=config.least_step_tokens,
         )
 
@@ -83,10 +89,14 @@ class Loader:
 
     def allocate(self) -> Model:
         """The model on its device. It can run, but computes noise until `fill` and then `finish` have returned."""
+        if self.tower:
+            self.tower.allocate()
         return self.base.allocate()
 
     def fill(self) -> None:
         self.base.fill()
+        if self.tower:
+            self.tower.fill()
         if self.drafter:
             with blaming_drafter(self._engine.speculation):
                 self.drafter.fill()
@@ -104,8 +114,17 @@ class Loader:
                 self.drafter.check_text(text)
         return text
 
+    def _open_tower(self, vision: Vision | str) -> Abilities:
+        """Every stage describes it, and the first keeps it."""
+        if isinstance(vision, str):
+            return msgspec.structs.replace(self.base.abilities, why_no_images=vision)
+        tower = LoadedTower(vision, self.base, self._engine.max_model_len or self.base.config.rotary.longest_length)
+        self.tower = tower if self.peers.is_first else None
+        return msgspec.structs.replace(self.base.abilities, images=tower.interface, why_no_images="")
+
     def _additions(self) -> list[Addition]:
         additions = [self.drafter.needs(self._engine)] if self.drafter else []
+        additions += [self.tower.needs()] if self.tower else []
         if bank := self.bank:  # Each forward graph has a twin with adapters.
             launches = captured_launches(self.base.setup, self.base.placement, self._engine, bank.costs.launches)
             additions.append(Addition("adapters", bank.memory, bank.costs.scratch, launches=launches))

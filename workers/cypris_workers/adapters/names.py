@@ -17,7 +17,7 @@ from cypris_workers.models.family import Family
 Table = Literal["embedding", "head"]
 
 # What lies around the text model differs with its class, with a vision tower, and with the release of transformers.
-WRAPPERS = re.compile(r"((base_model|model|language_model|text_model|transformer)\.)*")
+WRAPPERS = re.compile(r"((base_model|model|language_model|text_model|llm|transformer)\.)*")
 
 
 class LayerNames:

@@ -1,6 +1,7 @@
 """What the loader asks of a checkpoint, whatever its files."""
 
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 from cypris_proto.config import ModelConfig
@@ -35,6 +36,10 @@ class Checkpoint(Protocol):
     @property
     def config(self) -> dict[str, Any]:
         """The contents of a config.json."""
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its small files are, if it has any."""
 
     def sources(self, shapes: Shapes, naming: Naming) -> dict[str, Source]:
         """For each of the model's tensors, with a head even if it is tied."""

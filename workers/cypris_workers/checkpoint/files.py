@@ -17,7 +17,7 @@ from cypris_workers.checkpoint.modelscope import ModelScope
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = ["*token*.json", "chat_template.*", TOOL_TEMPLATE]
-SMALL_FILES = ["*config.json", "*.index.json", *TOKENIZER_FILES]
+SMALL_FILES = ["*config.json", "*.index.json", "modules.json", *TOKENIZER_FILES]
 
 
 @dataclass(frozen=True)

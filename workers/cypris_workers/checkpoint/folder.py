@@ -34,8 +34,8 @@ class Folder:
     ) -> None:
         self._repository = repository
         self._suffixes = SUFFIXES.get(load_format, tuple(USUAL_NAMES))
-        self._folder = repository.fetch(SMALL_FILES, unwanted=[] if with_tokenizer else TOKENIZER_FILES)
-        self.config_path = self._folder / config_name
+        self.folder = repository.fetch(SMALL_FILES, unwanted=[] if with_tokenizer else TOKENIZER_FILES)
+        self.config_path = self.folder / config_name
         self.config = read_json(self.config_path)
         check_settings(_section(self.config, "quantization_config"))
         self._last = LastWeights()
@@ -44,11 +44,14 @@ class Folder:
         return {name: naming.source(name, shape, self.stored) for name, shape in shapes.items()}
 
     def weights(self, shapes: Shapes, projections: Collection[str]) -> Weights:
-        stored = self.stored
+        return self._last.get(shapes, lambda: self.weights_among(self.stored, shapes))
+
+    def weights_among(self, keys: Collection[str], shapes: Shapes) -> Weights:
+        stored = {key: self.stored[key] for key in keys}
         if all(tensor.dtype in FLOAT_TYPES for tensor in stored.values()):
             return dict(stored)  # A quantizer may have left its side files, but they describe other weights.
         check_settings(self.quantization)
-        return self._last.get(shapes, lambda: gather_layers(stored, shapes, self.quantization))
+        return gather_layers(stored, shapes, self.quantization)
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
@@ -58,11 +61,11 @@ class Folder:
     def quantization(self) -> dict[str, Any]:
         settings: dict[str, Any] = {}
         for name in SIDE_FILES:
-            settings |= read_json(self._folder / name, required=False)
+            settings |= read_json(self.folder / name, required=False)
         return settings | (_section(self.config, "quantization_config") or _section(self.config, "compression_config"))
 
     def text(self, options: ModelConfig, vocab_size: int) -> TextInterface:
-        return read_text_interface(options, self._repository, self._folder, vocab_size)
+        return read_text_interface(options, self._repository, self.folder, vocab_size)
 
     def _weight_files(self) -> list[Path]:
         for suffix in self._suffixes:
@@ -72,7 +75,7 @@ class Folder:
         raise StartupError(f"{self._repository.name} has no weights: no {' or '.join(self._suffixes)} file{left}")
 
     def _indexed_files(self, whole: str) -> list[Path]:
-        index = self._folder / f"{whole}.index.json"
+        index = self.folder / f"{whole}.index.json"
         if not (shards := read_json(index, required=False).get("weight_map")):
             return []
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):

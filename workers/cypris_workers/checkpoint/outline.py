@@ -18,7 +18,7 @@ from cypris_workers.checkpoint.gguf.locate import all_present, choose_parts
 from cypris_workers.checkpoint.gguf.remote import hub_header
 from cypris_workers.checkpoint.opening import open_repository
 
-CONFIG_FILES = ["*config.json", "*.index.json"]
+CONFIG_FILES = ["*config.json", "*.index.json", "modules.json"]
 
 log = logging.getLogger(__name__)
 

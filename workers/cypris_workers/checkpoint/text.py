@@ -1,7 +1,7 @@
 """Gathers the tokenizer, chat template, end tokens and sampling defaults that frontends need."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from cypris_proto.text_files import read_text
 from cypris_workers.checkpoint.files import TOKENIZER_FILES, TOOL_TEMPLATE, Repository, read_json
 from cypris_workers.checkpoint.given_template import given_template, named_template
 from cypris_workers.checkpoint.tokenizer import Settings, load_tokenizer, named_tokens
+from cypris_workers.vision.wiring import find_wiring
 
 INHERITED_SAMPLING = {
     "temperature": (0, MAX_TEMPERATURE),
@@ -30,9 +31,13 @@ def read_text_interface(options: ModelConfig, repository: Repository, folder: Pa
     """`folder` holds the repository's small files."""
     generation = read_json(folder / "generation_config.json", required=False)
     # The files often disagree on the end tokens, and stopping too late is the worse mistake.
-    end_tokens = end_tokens_in(read_json(folder / "config.json")) | end_tokens_in(generation)
+    config = read_json(folder / "config.json")
+    end_tokens = end_tokens_in(config) | end_tokens_in(generation)
+    if isinstance(text_config := config.get("text_config"), dict):
+        end_tokens |= end_tokens_in(text_config)
+    end_names = wiring.end_tokens if (wiring := find_wiring(config)) else ()
     return build_text_interface(
-        options, vocab_size, lambda: _read_tokenizer(options, repository, folder), end_tokens, generation
+        options, vocab_size, lambda: _read_tokenizer(options, repository, folder), end_tokens, generation, end_names
     )
 
 
@@ -42,6 +47,7 @@ def build_text_interface(
     own_tokenizer: Callable[[], tuple[Tokenizer, Settings]],
     end_tokens: set[int],
     generation: dict[str, Any],
+    end_names: Collection[str] = (),
 ) -> TextInterface:
     """`own_tokenizer` is called unless --tokenizer or --tokenizer-revision replaces it.
 
@@ -56,7 +62,7 @@ def build_text_interface(
     else:
         tokenizer, settings = own_tokenizer()
     special = named_tokens(settings)
-    end_tokens = end_tokens | named_end_token(tokenizer, special)
+    end_tokens = end_tokens | named_end_token(tokenizer, special) | _ids([*map(tokenizer.token_to_id, end_names)])
     given = options.chat_template
     files = TokenizerFiles(
         definition=tokenizer.to_str().encode(),
@@ -72,7 +78,18 @@ def build_text_interface(
 
 def _read_tokenizer(options: ModelConfig, repository: Repository, folder: Path) -> tuple[Tokenizer, Settings]:
     tokenizer, settings = load_tokenizer(repository, folder, options.trust_remote_code)
-    return tokenizer, settings if options.chat_template else settings | read_templates(folder, settings)
+    if options.chat_template:
+        return tokenizer, settings
+    if not options.language_model_only:  # The tokenizer's own template may have no place for images.
+        settings = settings | _processor_template(folder)
+    return tokenizer, settings | read_templates(folder, settings)
+
+
+def _processor_template(folder: Path) -> Settings:
+    for name in ("chat_template.json", "processor_config.json"):
+        if template := read_json(folder / name, required=False).get("chat_template"):
+            return {"chat_template": template}
+    return {}
 
 
 def read_templates(folder: Path, settings: Settings) -> dict[str, str | None]:

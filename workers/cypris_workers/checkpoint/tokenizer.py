@@ -72,7 +72,14 @@ def _is_complete(tokenizer: Tokenizer, folder: Path, settings: Settings) -> bool
     # Files from before 2024 put a space before every stretch of text, where transformers now follows `legacy`.
     normalizer = json.loads(tokenizer.normalizer.__getstate__()) if tokenizer.normalizer else {}
     prepends = any(step["type"] == "Prepend" for step in normalizer.get("normalizers", []))
-    return "eos_token" in settings and known.issuperset(map(_text_of, listed)) and not prepends
+    stated = (
+        settings.get("do_lower_case", True),
+        settings.get("strip_accents"),
+        settings.get("tokenize_chinese_chars", True),
+    )
+    own = tuple(map(normalizer.get, ("lowercase", "strip_accents", "handle_chinese_chars")))
+    is_bert = stated == own and tokenizer.post_processor is not None  # It has no end token.
+    return ("eos_token" in settings or is_bert) and known.issuperset(map(_text_of, listed)) and not prepends
 
 
 def _ask_transformers(repository: Repository, trust_code: bool) -> tuple[Tokenizer, Settings]:

@@ -43,7 +43,7 @@ def check_tensors(shapes: Shapes, weights: Weights) -> None:
             raise StartupError(f"{tensor} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
 
 
-def load_tensors(model: nn.Module, weights: Matched, device: torch.device) -> None:
+def load_tensors(model: nn.Module, weights: Matched, device: torch.device, title: str = "Loading weights") -> None:
     def load(source: Stored | Quantized | Bank, target: Target) -> None:
         """The target was placed after the source's form."""
         if isinstance(source, Bank):
@@ -54,10 +54,10 @@ def load_tensors(model: nn.Module, weights: Matched, device: torch.device) -> No
         else:
             source.fill(cast(Tensor, target))
 
-    _fill(model, "Loading weights", lambda name, target: load(weights[name], target))
+    _fill(model, title, lambda name, target: load(weights[name], target))
 
 
-def draw_tensors(model: nn.Module, seed: int, share: int) -> None:
+def draw_tensors(model: nn.Module, seed: int, share: int, title: str = "Drawing weights") -> None:
     """Random weights that depend only on the seed, the tensor's name, the kind of device and a matrix's `share`."""
     matrices = matrix_names(model)
 
@@ -67,7 +67,7 @@ def draw_tensors(model: nn.Module, seed: int, share: int) -> None:
         generator = torch.Generator(target.device).manual_seed(own_seed)
         target.normal_(1.0 if name.endswith("norm.weight") else 0.0, DUMMY_STD, generator=generator)
 
-    _fill(model, "Drawing weights", draw)
+    _fill(model, title, draw)
 
 
 def _is_harmless(name: str, tensor: Stored | Quantized) -> bool:

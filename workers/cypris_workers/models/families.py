@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import fields
 
 from cypris_proto.errors import StartupError
 from cypris_workers.models import (
@@ -20,6 +21,8 @@ from cypris_workers.models import (
     qwen_moe,
 )
 from cypris_workers.models.family import Family, Native
+from cypris_workers.vision.language import LanguageModel
+from cypris_workers.vision.wiring import architecture_in, find_wiring
 
 NATIVE: tuple[type[Native], ...] = (
     llama.Llama,
@@ -47,8 +50,26 @@ _BY_MODEL_TYPE = {name: family for family in NATIVE for name in family.MODEL_TYP
 
 
 def read_family(raw: dict[str, Any], *, quietly: bool = False) -> Family:
-    names, by_type = raw.get("architectures"), _BY_MODEL_TYPE.get(str(raw.get("model_type")))
-    name = str(names[0]) if isinstance(names, list) and names else None
+    """Of a vision-language model, that of its language model."""
+    if wiring := find_wiring(raw):
+        return LanguageModel(_read_own(_completed(wiring.text_config(raw)), quietly), wiring, raw)
+    return _read_own(raw, quietly)
+
+
+def _completed(text: dict[str, Any]) -> dict[str, Any]:
+    """A text_config leaves out what equals the default of transformers, even sizes."""
+    family = _BY_MODEL_TYPE.get(kind := str(text["model_type"]))
+    missing = [key.name for key in fields(family) if key.required and key.name not in text] if family else []
+    if not missing:
+        return text
+    from transformers import CONFIG_MAPPING
+
+    defaults = CONFIG_MAPPING[kind]().to_dict() if kind in CONFIG_MAPPING else {}
+    return {key: defaults[key] for key in missing if key in defaults} | text
+
+
+def _read_own(raw: dict[str, Any], quietly: bool) -> Family:
+    name, by_type = architecture_in(raw), _BY_MODEL_TYPE.get(str(raw.get("model_type")))
     by_name = _BY_ARCHITECTURE.get(name.lower()) if name else by_type
     if not by_name:
         from cypris_workers.models.fallback import Fallback  # It imports transformers, which takes seconds.

@@ -75,4 +75,6 @@ def _draft_options(options: SpeculationConfig, target: ModelConfig) -> ModelConf
         dtype=target.dtype,
         seed=target.seed,
         device=target.device,
+        task="generate",
+        language_model_only=True,
     )

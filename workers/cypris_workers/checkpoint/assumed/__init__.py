@@ -25,7 +25,7 @@ class Assumed:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self.config = folder.config
+        self.config, self.folder = folder.config, folder.folder
         self._last = LastWeights()
 
     def sources(self, shapes: Shapes, naming: Naming) -> dict[str, Source]:

@@ -37,6 +37,8 @@ def find_gguf(repository: Repository, *, preferred: bool) -> Checkpoint | None:
 
 
 class Gguf:
+    folder = None
+
     def __init__(self, parts: list[Header], mapper: Mapper) -> None:
         self._metadata, self._entries = _join_parts(parts)
         log.info("Reading the GGUF file %s.", self._metadata.path)

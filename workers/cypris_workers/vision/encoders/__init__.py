@@ -1,0 +1,1 @@
+"""The families' towers. Only the one that is served is imported."""

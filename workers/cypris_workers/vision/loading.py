@@ -1,0 +1,162 @@
+"""A rank's tower: described from headers, then loaded and run."""
+
+import importlib
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cypris_proto.byte_sizes import show_size
+from cypris_proto.description import Buffer
+from cypris_proto.errors import StartupError
+from cypris_proto.images import ArrayType, ImageInterface
+from cypris_workers.checkpoint.banks import Matched
+from cypris_workers.checkpoint.folder import Folder
+from cypris_workers.checkpoint.sources import changed, unpacked
+from cypris_workers.checkpoint.stored import some, type_name
+from cypris_workers.checkpoint.weights import check_tensors, draw_tensors, load_tensors
+from cypris_workers.layers.parameters import checkpoint_tensors
+from cypris_workers.layers.placement import Placement
+from cypris_workers.model_loader import ModelLoader
+from cypris_workers.runner.features import features_bytes
+from cypris_workers.runner.memory import MIB, Addition
+from cypris_workers.vision.encoder import Arrays, Encoder, Settings
+from cypris_workers.vision.opening import Vision
+from cypris_workers.vision.skeleton import build_encoder, move_buffers
+from cypris_workers.vision.wiring import Json
+
+# Not cuDNN's, which makes a plan for each new shape.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ALWAYS_UNUSED = (r"\.position_ids$", r"\.inv_freq$")
+EMBEDDED = ".embedded"
+SLACK = 32 * MIB  # Small tensors, and the allocator's rounding.
+KERNELS = 64 * MIB  # Those of torch that a card loads only for a tower.
+WARM_UP_FEATURES = 1024
+WAY_OUT = "--language-model-only serves the model without images"
+
+log = logging.getLogger(__name__)
+
+
+class LoadedTower:
+    """Touches no device before `allocate`."""
+
+    def __init__(self, vision: Vision, base: ModelLoader, longest_prompt: int) -> None:
+        self._device, self._seed = base.device, base.options.seed or 0
+        self._dtype, self._threads = _choose_dtype(base.dtype, base.device), torch.get_num_threads()
+        module, _, name = vision.wiring.encoder.partition(".")
+        kind = getattr(importlib.import_module(f"cypris_workers.vision.encoders.{module}"), name)
+        image_processor = _adjusted(kind, vision.image_processor, base.options.mm_processor_kwargs or {})
+        settings = Settings(base.checkpoint.config, image_processor, vision.processor, base.config.hidden)
+        with _blaming_tower():
+            self._encoder = build_encoder(kind, settings)
+            self._weights = self._match(vision, vision.folder, base) if vision.folder else None
+        self._placement = Placement(self._encoder, [], self._dtype, 0)
+        most, element = min(self._encoder.most_features, longest_prompt), self._dtype.itemsize
+        self.interface = ImageInterface(
+            family=vision.wiring.model_type,
+            config=settings.config,
+            image_processor=image_processor,
+            processor=vision.processor,
+            dtype=cast(ArrayType, type_name(self._dtype)),
+            most_features=most,
+            most_images=vision.most_images,
+        )
+        with torch.device("meta"):  # A mask of the pixels may come with them.
+            arrays = sum(array.numel() for array in self._encoder.sample(most).values()) * (element + 3)
+        results = 3 * most * settings.hidden * element
+        self.scratch_bytes = self._encoder.scratch_bytes(most, element) + arrays + results + SLACK
+        self._lines = features_bytes(self.interface, base.setup)
+        if base.peers.rank == 0:
+            size, tokens = show_size(self._placement.device_bytes), f"{most} tokens"
+            log.info("Vision tower: %s in %s. An image takes up to %s.", size, self.interface.dtype, tokens)
+
+    def needs(self) -> Addition:
+        buffers = sum(buffer.nbytes for buffer in self._encoder.buffers())
+        fixed = self._placement.device_bytes + buffers + self.scratch_bytes + KERNELS * (self._device.type == "cuda")
+        return Addition("vision tower", Buffer(fixed) + self._lines)
+
+    def allocate(self) -> None:
+        self._placement.place(self._device)
+        move_buffers(self._encoder, self._device)
+
+    def fill(self) -> None:
+        if self._weights is None:
+            draw_tensors(self._encoder, self._seed, 0, "Drawing the vision tower")
+        else:
+            load_tensors(self._encoder, self._weights, self._device, "Loading the vision tower")
+            self._weights = {}
+
+    def warm_up(self) -> None:
+        if self._device.type == "cuda":
+            self.encode(self.sample(min(WARM_UP_FEATURES, self.interface.most_features)))
+
+    def sample(self, features: int) -> Arrays:
+        """A blank image of about so many."""
+        return {
+            name: array.to(self._device, self._dtype if array.is_floating_point() else None)
+            for name, array in self._encoder.sample(features).items()
+        }
+
+    def encode(self, arrays: Arrays) -> Tensor:
+        threads = torch.get_num_threads()  # Between images, a worker leaves torch only one.
+        torch.set_num_threads(self._threads if self._device.type == "cpu" else threads)
+        try:
+            with torch.no_grad(), sdpa_kernel(ATTENTION):
+                return self._encoder.forward(arrays)
+        finally:
+            torch.set_num_threads(threads)
+
+    def _match(self, vision: Vision, folder: Folder, base: ModelLoader) -> Matched:
+        """A tensor for each parameter. Quantized ones are unpacked as they are read."""
+        encoder, own = self._encoder, [key for key in folder.stored if vision.wiring.is_of_tower(key)]
+        shapes = {name: tuple(cast(Tensor, target).shape) for name, target in checkpoint_tensors(encoder)}
+        layers = {_plain(key).rpartition(".")[0]: key.rpartition(".")[0] for key in own}
+        spelled, keys = {_plain(key): key for key in own}, {}
+        for name in shapes.keys() - {EMBEDDED}:
+            layer, _, kind = (plain := _plain(name)).rpartition(".")
+            keys[name] = spelled.get(plain) or (f"{layers[layer]}.{kind}" if layers.get(layer) else plain)
+        needed = {key: shapes[name] for name, key in keys.items()}
+        found = folder.weights_among(own, needed)
+        unused = re.compile("|".join(ALWAYS_UNUSED + encoder.UNUSED))
+        check_tensors(needed, {key: each for key, each in found.items() if key in needed or not unused.search(key)})
+        weights: Matched = {name: unpacked(found[key]) for name, key in keys.items()}
+        if tokens := encoder.embedded_tokens:
+            table = base.tables[base.whole.model.embedding_name]
+            weights[EMBEDDED] = changed("", (), shapes[EMBEDDED], lambda rows: rows[tokens]).take(table)  # type: ignore[arg-type]
+        return weights
+
+
+def _plain(name: str) -> str:
+    return name.lstrip(".").removeprefix("model.").replace(".vision_model.", ".")
+
+
+def _adjusted(kind: type[Encoder], image_processor: Json, changes: Json) -> Json:
+    known = {*kind.ADJUSTABLE, *(key for key in image_processor if not key.endswith(("_type", "_class", "auto_map")))}
+    if unknown := changes.keys() - known:
+        raise StartupError(
+            f"--mm-processor-kwargs has {some(unknown)}, which this model's image processor does not: "
+            f"it has {', '.join(sorted(known))}"
+        )
+    return kind.adjust(image_processor, changes)
+
+
+def _choose_dtype(own: torch.dtype, device: torch.device) -> torch.dtype:
+    """On a CPU without instructions for 16 bits, torch multiplies them several times more slowly than float32."""
+    is_fast = device.type == "cuda" or (own == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    return own if is_fast else torch.float32
+
+
+@contextmanager
+def _blaming_tower() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"the vision tower cannot be loaded: {error}. {WAY_OUT}") from error
+    except Exception as error:  # A config can make transformers raise anything.
+        failure = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        raise StartupError(f"the vision tower cannot be built from config.json ({failure}). {WAY_OUT}") from error
