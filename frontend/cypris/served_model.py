@@ -27,12 +27,18 @@ class ServedModel:
         self.max_logprobs = welcome.max_logprobs
         self.abilities, self.longest_span = welcome.abilities, welcome.longest_span
         self.seeds = random.Random(welcome.seed)
-        self._take_text(welcome.text, PromptBuilder(welcome.text))
+        self._take_text(welcome.text, PromptBuilder(welcome.text, None, self.abilities.images, self.longest_span))
 
     def with_text(self, text: TextInterface) -> Self:
         """It takes long enough to keep off the event loop. The copy has processes of its own to `close`."""
         model = copy(self)
-        model._take_text(text, PromptBuilder(text, like=self.prompts))
+        model._take_text(text, PromptBuilder(text, self.prompts, self.abilities.images, self.longest_span))
+        return model
+
+    def with_template(self, source: str) -> Self:
+        model = copy(self)
+        model.prompts = self.prompts.with_template(source)
+        model.chat = ChatStyle(model.prompts, replace(self.tokenizer_files, chat_template=source, tool_template=None))
         return model
 
     def with_adapter(self, adapter: Adapter) -> Self:

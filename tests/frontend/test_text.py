@@ -18,7 +18,7 @@ def random_texts(count=200):
 
 
 def chat(ours, messages):
-    return ours.from_messages(messages, {"add_generation_prompt": True}, add_bos=False)
+    return ours.from_messages(messages, {"add_generation_prompt": True}, add_bos=False).tokens
 
 
 def test_prompts_are_encoded_as_transformers_does(ours, theirs):
@@ -114,4 +114,4 @@ def test_a_final_message_is_continued_as_transformers_does(ours, theirs, trim, m
     for begun in ("the", "the ", "the\nthe"):
         messages = [{"role": "user", "content": "the"}, {"role": "assistant", "content": begun}]
         expected = theirs.apply_chat_template(messages, chat_template=source, continue_final_message=True)
-        assert ours.from_messages(messages, {}, add_bos=False, open_ended=True) == expected["input_ids"]
+        assert ours.from_messages(messages, {}, add_bos=False, open_ended=True).tokens == expected["input_ids"]

@@ -114,8 +114,8 @@ def test_a_file_that_names_no_splitting_is_served_with_a_warning(text_of, caplog
 def test_the_template_and_sampling_defaults(text_of):
     others = {"tokenizer.chat_template": "{{ eos_token }}", "general.sampling.temp": 0.6, "general.sampling.top_k": 20}
     text = text_of({}, others)
-    assert PromptBuilder(text).from_messages([], {}, add_bos=False) == [1]
+    assert PromptBuilder(text).from_messages([], {}, add_bos=False).tokens == [1]
     assert text.sampling_defaults == {"temperature": 0.6, "top_k": 20}
-    assert PromptBuilder(text_of({}, others, chat_template="{{ bos_token }}")).from_messages([], {}, add_bos=False) == [
-        0
-    ]
+    assert PromptBuilder(text_of({}, others, chat_template="{{ bos_token }}")).from_messages(
+        [], {}, add_bos=False
+    ).tokens == [0]

@@ -38,7 +38,7 @@ def with_thinking(message: Message, thinking: Thinking) -> Message:
     """A turn of calls in channels has room for only one text."""
     if not (thought := message.get("reasoning_content")):
         return message
-    if thinking.answer and "tool_calls" in message:
+    if thinking.answer and "tool_calls" in message and isinstance(message["content"], str):
         return message | {thinking.field: _joined(thought, message["content"]), "content": ""}
     return message | {thinking.field: thought}
 

@@ -10,6 +10,7 @@ from cypris.calls.conversation import INSTRUCTING, adapt, with_thinking
 from cypris.calls.formats import CALL_FORMATS, HERMES, THINKING_FORMATS, CallFormat, Thinking, markers_of
 from cypris.calls.tools import Layout, Opening, ToolUse
 from cypris.errors import BadRequestError
+from cypris.images.placing import Prompt
 from cypris.text.chat_template import TemplateRefusalError
 from cypris.text.detokenizer import detokenize
 from cypris.text.prompts import PromptBuilder
@@ -26,6 +27,9 @@ TAIL_TOKENS = 16  # Enough for a marker of thinking, in any spelling.
 class ChatStyle:
     def __init__(self, prompts: PromptBuilder, files: TokenizerFiles) -> None:
         self._prompts, source = prompts, files.chat_template or ""
+        self.adds_bos = (
+            prompts.takes_images
+        )  # Their templates leave it to the tokenizer, as transformers' processors do.
         own = _choose(CALL_FORMATS, files.tool_call_parser, files.tool_template or source)
         self.calls = own or HERMES  # For a model that has no format, or one that is unknown here.
         self.knows_calls, self.parses_calls = own is not None, files.tool_call_parser != "none"
@@ -53,9 +57,12 @@ class ChatStyle:
             variables["reasoning_effort"] = min(offered, key=lambda one: abs(EFFORTS.index(one) - wanted))
         return variables
 
-    def prompt(
+    def prompt(self, *args: Any, **kwargs: Any) -> list[int]:
+        return self.build(*args, **kwargs).tokens
+
+    def build(
         self, messages: list[Message], use: ToolUse, variables: dict[str, Any], *, add_bos: bool, open_ended: bool
-    ) -> list[int]:
+    ) -> Prompt:
         """What the template refuses, such as a schema that it cannot describe, it is given again in a plainer way."""
         build = functools.partial(self._prompts.from_messages, add_bos=add_bos, open_ended=open_ended)
         if self._thinking:

@@ -5,6 +5,7 @@ rendered text the two then trade places, and a second tokenizer reads aliases as
 and markers as plain text. The text is still encoded in one piece, so spacing rules apply as usual.
 
 Markers are the special tokens, and the tags: added tokens that the template writes, such as Qwen's <tool_call>.
+A model that takes images has `controls` too: the tokens in and around their places.
 """
 
 import functools
@@ -17,18 +18,32 @@ import tokenizers
 from cypris.text.sharing import build_like
 
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+GAP = -1  # In encoded text, the place of a run of features.
+_NO_TOKEN = 2**32
 
 
 class Markers:
-    def __init__(self, tokenizer: tokenizers.Tokenizer, definition: bytes, template: str) -> None:
-        self._tokenizer, self._definition = tokenizer, definition
+    def __init__(
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        definition: bytes,
+        template: str,
+        controls: Iterable[str] = (),
+        words: Iterable[str] = (),
+    ) -> None:
+        """`encode` reads `words` whole, if the vocabulary has them."""
+        self._tokenizer, self._definition, self._words = tokenizer, definition, words
         self._nonce = secrets.token_hex(16)
         added, tags = tokenizer.get_added_tokens_decoder(), set(TAG.findall(template))
         self._entries = {token: entry for token, entry in added.items() if entry.special or entry.content in tags}
+        known = {token: text for text in controls if (token := tokenizer.token_to_id(text)) is not None}
+        for token, text in known.items():
+            self._entries[token] = added.get(token) or tokenizers.AddedToken(text, normalized=False)
         self._swaps = {entry.content: self._alias(token) for token, entry in self._entries.items()}
         self._marker = _any_of(self._swaps)
-        self._special = _any_of(entry.content for entry in added.values() if entry.special)
-        self._fence = self._alias(max(added, default=0) + 1)  # It stands for no text.
+        self._special = _any_of([*known.values(), *(entry.content for entry in added.values() if entry.special)])
+        self._fence = self._alias(_NO_TOKEN)  # It stands for no text.
+        self.gap = self._alias(_NO_TOKEN + 1)
         self._swaps |= {alias: marker for marker, alias in self._swaps.items()} | {self._fence: ""}
 
     def disguise(self, quoted: str) -> str:
@@ -70,8 +85,10 @@ class Markers:
                 for token, e in self._entries.items()
             ]
         )
+        whole = [word for word in self._words if self._tokenizer.token_to_id(word) is not None]
+        reader.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in (self.gap, *whole)])
         ids = {entry.content: token for token, entry in reader.get_added_tokens_decoder().items()}
-        return reader, {ids[self._alias(token)]: token for token in self._entries}
+        return reader, {ids[self._alias(token)]: token for token in self._entries} | {ids[self.gap]: GAP}
 
 
 def _any_of(texts: Iterable[str]) -> str:

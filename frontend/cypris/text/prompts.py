@@ -1,18 +1,22 @@
 """The one prompt builder: text, token ids or messages become token ids that the model accepts."""
 
+import copy
 import secrets
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 
 from cypris.errors import BadRequestError
+from cypris.images.placing import Placer, Prompt
+from cypris.images.processors import Processed, open_processor
 from cypris.text.chat_template import ChatTemplate
 from cypris.text.markers import Markers
 from cypris.text.sharing import build_like
 from cypris.text.template_process import MOST_CHARACTERS
 from cypris.text.vocabulary import Vocabulary
 from cypris_proto.description import TextInterface
+from cypris_proto.images import ImageInterface
 
 DEEPEST_NESTING = 64
 
@@ -21,24 +25,55 @@ Adapter = Callable[[Messages, dict[str, Any]], tuple[Messages, dict[str, Any]]]
 
 
 class PromptBuilder:
-    def __init__(self, text: TextInterface, like: "PromptBuilder | None" = None) -> None:
+    def __init__(
+        self,
+        text: TextInterface,
+        like: "PromptBuilder | None" = None,
+        images: ImageInterface | None = None,
+        longest_span: int = 2**31 - 1,
+    ) -> None:
         """It shares what it can with the one that it is `like`."""
         files = text.tokenizer
         self._definition = files.definition
-        self._tokenizer: tokenizers.Tokenizer = (
-            build_like(files.definition, like._tokenizer, like._definition)
+        self.tokenizer: tokenizers.Tokenizer = (
+            build_like(files.definition, like.tokenizer, like._definition)
             if like
             else tokenizers.Tokenizer.from_buffer(files.definition)
         )
-        self._markers = Markers(self._tokenizer, files.definition, f"{files.chat_template} {files.tool_template}")
+        processor = open_processor(images) if images else None
+        reserved = (processor.reserved, processor.words) if processor else ((), ())
+        templates = f"{files.chat_template} {files.tool_template}"
+        self._markers = Markers(self.tokenizer, files.definition, templates, *reserved)
+        self._placer = processor and Placer(processor, text, self.tokenizer, self._markers, longest_span)
+        self._special_tokens = files.special_tokens
         self.vocab_size = text.vocab_size
         self.bos_id = files.bos_id
-        self.vocabulary = Vocabulary(self._tokenizer)
-        self.template = ChatTemplate(files.chat_template, files.special_tokens, files.tool_template)
+        self.vocabulary = Vocabulary(self.tokenizer)
+        self.template = self._open_template(files.chat_template, files.tool_template)
+
+    @property
+    def takes_images(self) -> bool:
+        return self._placer is not None
+
+    def with_template(self, source: str) -> Self:
+        builder = copy.copy(self)
+        builder.template = self._open_template(source, None)
+        return builder
 
     def from_text(self, text: str, *, add_bos: bool) -> list[int]:
         _check_size("prompt", text)
         return self._finish("prompt", self._encode(text), add_bos)
+
+    def from_text_and_images(
+        self, text: str, images: list[Processed], *, add_bos: bool = True, placeholders: bool = True
+    ) -> Prompt:
+        """The images come first, unless the text has the family's placeholder for each, and `placeholders` count."""
+        if not images:
+            return Prompt(self.from_text(text, add_bos=add_bos))
+        assert self._placer
+        _check_size("prompt", text)
+        marked = self._placer.mark_text(text, len(images), placeholders=placeholders)
+        return self._checked("prompt", self._placer.place("prompt", marked, images, add_bos=add_bos))
 
     def from_messages(
         self,
@@ -48,11 +83,14 @@ class PromptBuilder:
         add_bos: bool,
         open_ended: bool = False,
         adapt: Adapter | None = None,
-    ) -> list[int]:
+    ) -> Prompt:
         """An `open_ended` prompt stops with the last message's content, so that the model continues it.
 
         `adapt` runs once quoted markers are disguised, so those that it writes are real.
         """
+        images: list[Processed] = []
+        if self._placer:
+            messages = [self._placer.mark_message(message, images) for message in messages]
         # Templates look for thinking in the assistant's text, and a system prompt may teach a way to call by hand.
         tagged = ("assistant",) if variables.get("tools") else ("assistant", "system", "developer")
         messages = [self._disguised(message, keeps_tags=message["role"] in tagged) for message in messages]
@@ -61,14 +99,34 @@ class PromptBuilder:
             messages, variables = adapt(messages, variables)
         text = (self._render_open if open_ended else self.template.render)(messages, variables)
         _check_size("messages", text)
+        if self._placer:
+            prompt = self._placer.place("messages", text, images, add_bos=add_bos, open_ended=open_ended)
+            return self._checked("messages", prompt)
         tokens = self._markers.encode(text) if self._markers.has_disguises(text) else self._encode(text)
-        return self._finish("messages", tokens, add_bos)
+        return Prompt(self._finish("messages", tokens, add_bos))
+
+    def check_image_count(self, count: int, field: str = "messages") -> None:
+        assert self._placer
+        self._placer.check_count(field, count)
 
     def check_ids(self, field: str, tokens: list[int]) -> list[int]:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
             stray = next(token for token in tokens if not 0 <= token < self.vocab_size)
             raise BadRequestError(field, f"token {stray} is outside the vocabulary, 0 to {self.vocab_size - 1}")
         return tokens
+
+    def _checked(self, field: str, prompt: Prompt) -> Prompt:
+        self.check_ids(field, prompt.tokens)
+        return prompt
+
+    def _open_template(self, source: str | None, tool_source: str | None) -> ChatTemplate:
+        if not self._placer:
+            return ChatTemplate(source, self._special_tokens, tool_source)
+        processor = self._placer.processor
+        # One that is no token is not disguised, and a user's could be taken for the template's.
+        placeholder = None if self.tokenizer.token_to_id(processor.placeholder) is None else processor.placeholder
+        source = source or processor.template
+        return ChatTemplate(source, self._special_tokens, tool_source, placeholder, processor.written)
 
     def _disguised(self, message: dict[str, Any], *, keeps_tags: bool) -> dict[str, Any]:
         if keeps_tags:
@@ -88,7 +146,7 @@ class PromptBuilder:
 
     def _encode(self, text: str) -> list[int]:
         # Of the library's encoders, the batched ones release the GIL.
-        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        tokens: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return tokens
 
     def _finish(self, field: str, tokens: list[int], add_bos: bool) -> list[int]:

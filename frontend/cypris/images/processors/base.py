@@ -37,6 +37,7 @@ class Processor(ABC):
     controls: tuple[str, ...] = ()  # The other tokens of `pieces` and `frame`, which quoted text must not give.
     words: tuple[str, ...] = ()  # Entries of the vocabulary that are read whole, though no merge leads to them.
     template: str | None = None  # For checkpoints that publish none.
+    needs_bos = False  # Whatever the tokenizer's settings and the request say.
     images_first = False  # They open the prompt, before any BOS, wherever the text has them.
     encodes_apart = False  # The text between images is encoded a stretch at a time.
     whole: Literal["nothing", "runs", "prompt"] = "nothing"  # Whose tokens see one another.
@@ -73,9 +74,16 @@ class Processor(ABC):
         return processed.pieces
 
     def frame(self, texts: list[str], bos: str, *, open_ended: bool) -> list[str]:
-        """Completes the `texts` before, between and after the images. `bos` is empty if none is wanted."""
+        """Completes the `texts` before, between and after the images.
+
+        What follows `bos` is encoded as a text of its own, with one BOS. It is empty where none is wanted.
+        """
         first, *others = texts
-        return [bos + first.removeprefix(bos), *others]
+        return [bos + first, *others]
+
+    @property
+    def reserved(self) -> tuple[str, ...]:
+        return self.placeholder, self.feature_token, *self.controls
 
     @property
     def raw_placeholder(self) -> str:

@@ -20,7 +20,7 @@ class Gemma3(Processor):
 class PaliGemma(Processor):
     words = (*(f"<loc{place:04}>" for place in range(1024)), *(f"<seg{code:03}>" for code in range(128)))
     template = plain_template(between="\n")
-    images_first = True
+    needs_bos = images_first = True
     whole = "prompt"
     image_processor = "SiglipImageProcessor"
 
@@ -30,7 +30,7 @@ class PaliGemma(Processor):
 
     def frame(self, texts: list[str], bos: str, *, open_ended: bool) -> list[str]:
         *before, last = texts
-        return [*before, bos + last.removeprefix(bos) + ("" if open_ended else "\n")]
+        return [*before, bos + last + ("" if open_ended else "\n")]
 
 
 class Chameleon(Processor):
@@ -50,8 +50,10 @@ class Chameleon(Processor):
 
 
 class Blip2(Processor):
-    template = (  # A first turn that is only an image asks for a caption.
-        "{% for turn in messages %}{{ turn.content }}{% endfor %}"
+    template = (  # An image with no text asks for a caption.
+        "{% for turn in messages if turn.content %}{{ '' if loop.first else ' ' }}"
+        "{% if turn.role == 'user' and not turn.content.startswith('Question:') %}Question: {{ turn.content }} Answer:"
+        "{% else %}{{ turn.content }}{% endif %}{% endfor %}"
     )
     images_first = True
     image_processor = "BlipImageProcessor"
@@ -61,4 +63,4 @@ class Blip2(Processor):
 
     def frame(self, texts: list[str], bos: str, *, open_ended: bool) -> list[str]:
         *before, last = texts
-        return [*before, bos + last.removeprefix(bos)]
+        return [*before, bos + last]
