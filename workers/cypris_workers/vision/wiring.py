@@ -47,6 +47,14 @@ class Wiring:
 
 TOWER_AND_PROJECTOR = ("vision_tower", "multi_modal_projector")
 CLIP_OR_SIGLIP = ("clip_vision_model", "siglip_vision_model")
+MINICPM_V_LANGUAGES = {"2.5": "llama", "2.6": "qwen2", "4.0": "llama", "4": "llama", "4.5": "qwen3"}
+
+
+def _language_of_minicpm_v(raw: Json) -> str:
+    if (version := str(raw.get("version", "2.0 or older"))) not in MINICPM_V_LANGUAGES:
+        raise StartupError(f"MiniCPM-V {version} is not supported: only 2.5, 2.6, 4.0 and 4.5 are")
+    return MINICPM_V_LANGUAGES[version]
+
 
 WIRINGS = (
     Wiring(
@@ -144,6 +152,26 @@ WIRINGS = (
         text_type="chameleon",
         is_flat=True,
         prefix="",
+    ),
+    Wiring(
+        model_type="minicpmv",
+        architectures=("MiniCPMV",),
+        encoder="minicpmv.MiniCpmV",
+        parts=("vpm", "resampler"),
+        text_type=_language_of_minicpm_v,
+        is_flat=True,
+        prefix="llm.",
+        end_tokens=("<|eot_id|>",),
+    ),
+    Wiring(
+        model_type="phi3_v",
+        architectures=("Phi3VForCausalLM",),
+        encoder="phi3_v.Phi3V",
+        parts=("vision_embed_tokens",),
+        text_type="phi3",
+        is_flat=True,
+        prefix="",
+        end_tokens=("<|end|>",),
     ),
 )
 
