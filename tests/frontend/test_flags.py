@@ -4,10 +4,11 @@ import shlex
 
 import pytest
 
-from cypris.cli.engine_options import read_engine_options
+from cypris.cli.engine_options import pass_over_engine_flags, read_engine_options
 from cypris.cli.flags import read_group
 from cypris.cli.reference import options_page
 from cypris.cli.serve import RUN_GROUPS, parse
+from cypris.offline.arguments import read_arguments
 from cypris_proto.byte_sizes import GIB, MIB, parse_size
 from cypris_proto.config import EngineConfig, HttpConfig, ModelConfig, ParallelConfig
 from cypris_proto.errors import StartupError
@@ -74,6 +75,55 @@ def test_the_spellings_of_quantization(words, value):
     assert read(f"m {words}")[0].quantization == value
 
 
+@pytest.mark.parametrize(
+    ("words", "task"),
+    [
+        ("--task None --runner auto --convert none --pooler-config {} --mm-processor-kwargs null", "auto"),
+        ("--task GENERATE --runner generate --override-pooler-config=", "generate"),
+        ("--task embedding", "embed"),
+        ("--task classify", "score"),
+        ("--runner pooling", "pooling"),
+        ("--runner pooling --convert embed --task auto", "embed"),
+        ("--runner pooling --task score", "score"),
+    ],
+)
+def test_the_spellings_of_a_task(words, task):
+    assert read(f"m {words}")[0] == ModelConfig(model="m", task=task)
+
+
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [
+        *[(value, 4) for value in ("image=4,video=0", '{"image": 4}', '{"image": {"count": 4, "width": 512}}')],
+        *[(value, None) for value in ("", "{}", "video=1", "image=-1", "image", "{", "[1]", '{"image": null}')],
+        ("image=0", 0),
+        (f"image={10**30}", 2**16),
+    ],
+)
+def test_no_limit_on_images_stops_a_start(value, count):
+    model = read(f"m --limit-mm-per-prompt={shlex.quote(value)} --language-model-only=maybe")[0]
+    assert model == ModelConfig(model="m", limit_mm_per_prompt=None if count is None else {"image": count})
+
+
+def test_a_task_and_limits_from_a_file_and_from_keywords(tmp_path):
+    (file := tmp_path / "c.yaml").write_text("runner: pooling\nconvert: classify\nlimit_mm_per_prompt:\n  image: 2\n")
+    assert read(f"m --config {file}")[0] == ModelConfig(model="m", task="score", limit_mm_per_prompt={"image": 2})
+    assert [read(f"m --config {file} {flag}")[0].task for flag in ("--task generate", "--runner pooling")] == [
+        "generate",
+        "score",
+    ]
+    given = {"model": "m", "runner": "pooling", "convert": "embed", "override_pooler_config": {"normalize": False}}
+    assert read_arguments(given)[1] == ModelConfig(model="m", task="embed", pooler_config={"normalize": False})
+
+
+def test_a_frontend_passes_over_the_flags_for_tasks_and_images():
+    words = shlex.split(
+        "--task generate --language-model-only --limit-mm-per-prompt image=1 --pooler-config {} --port 1"
+    )
+    pass_over_engine_flags(arguments := parse(argparse.ArgumentParser(), words, [HttpConfig]))
+    assert read_group(arguments, HttpConfig).port == 1
+
+
 def test_flags_beat_variables_except_for_the_key(monkeypatch):
     variables = {"CYPRIS_MODEL": "m", "CYPRIS_HOST": "h", "APHRODITE_API_KEY": "k", "CYPRIS_PORT": "tcp://service:80"}
     for name, value in variables.items():
@@ -95,6 +145,10 @@ def test_flags_beat_variables_except_for_the_key(monkeypatch):
         ("m --rope-scaling linear", "--rope-scaling"),
         ("m -q aqlm", "--quantization: 'aqlm' is not one of awq, "),
         ("m -dp 2", "-dp 2 is not supported"),
+        ("m --task reward", "--task: 'reward' is not one of auto"),
+        ("m --convert reward", "--convert reward is not supported"),
+        ("m --runner generate --convert embed", "--convert and --runner ask for different tasks"),
+        ("m --pooler-config mean", "--pooler-config"),
         ("m -tp 1.5", "--tensor-parallel-size"),
         ("m -tp 64 -pp 64", "4096 ranks"),
         ("m --pipeline-layers 20,12", "--pipeline-layers.* is for --pipeline-parallel-size 2, not 1"),

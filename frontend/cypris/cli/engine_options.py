@@ -8,12 +8,17 @@ from msgspec.structs import replace
 from cypris.cli.adapter_options import ADAPTER_SWITCHES, read_adapters
 from cypris.cli.flags import Given, build_group, find_given, flags_of
 from cypris.cli.legacy import check_legacy_flags, is_off
+from cypris.cli.model_options import FOR_POOLING_AND_IMAGES, read_model
 from cypris.cli.speculation_options import SPECULATION_SWITCHES, read_speculation
 from cypris_proto.config import AdapterConfig, EngineConfig, ModelConfig, Options, ParallelConfig, SpeculationConfig
 from cypris_proto.errors import StartupError
 
 ENGINE_GROUPS = (ModelConfig, EngineConfig, ParallelConfig, AdapterConfig, SpeculationConfig)
-FEATURE_FLAGS = (*flags_of(AdapterConfig), *flags_of(SpeculationConfig))
+FEATURE_FLAGS = (
+    *flags_of(AdapterConfig),
+    *flags_of(SpeculationConfig),
+    *(flag for flag in flags_of(ModelConfig) if flag.field in FOR_POOLING_AND_IMAGES),
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +35,9 @@ def read_engine_options(
     speculation = read_speculation(given(SpeculationConfig), parallel, idle)
     if notice := check_legacy_flags(arguments, lora=adapters.lora_slots > 0, speculation=speculation.drafts > 0):
         log.info("%s", notice)
+    model, engine = read_model(arguments, given(ModelConfig), idle), build_group(EngineConfig, given(EngineConfig))
     if idle:
         log.warning("These have no effect: %s.", "; ".join(idle))
-    model, engine = build_group(ModelConfig, given(ModelConfig)), build_group(EngineConfig, given(EngineConfig))
     for source in adapters.named():
         if source.name in (model.served_model_name or (model.model,)):
             raise StartupError(f"an adapter is named {source.name!r}, as the model is (see --served-model-name)")

@@ -60,7 +60,7 @@ ABSENT = {
     "beside LoRA, all adapters share the model's --rope-scaling": "--long-lora-scaling-factors=",
     "beside speculation, only exact acceptance is offered": "--spec-decoding-acceptance-method=rejection_sampler",
     "llguidance is the one grammar backend": "--structured-outputs-config=",
-    "see --task": "--runner=auto,generate --convert=auto",
+    "they set --task": "--runner=auto,generate,pooling --convert=auto,embed,classify",
     "send images as data URLs": "--allowed-local-media-path= --enable-prompt-embeds",
     "the tokenizer is the Hugging Face one": "--tokenizer-mode=auto,fast,hf --skip-tokenizer-init",
     "a tokenizer's code comes from --tokenizer-revision": "--code-revision=",

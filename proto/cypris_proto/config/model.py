@@ -94,8 +94,11 @@ class ModelConfig(Options, frozen=True, kw_only=True):
         ),
     ] = "none"
     task: Annotated[
-        Literal["auto", "generate", "embed", "score"],
-        option("What the model is used for. auto goes by its architecture and its sentence-transformers files."),
+        Literal["auto", "generate", "embed", "score", "pooling"],
+        option(
+            "What the model is used for. auto goes by its architecture and its sentence-transformers files. "
+            "pooling is score for a classifier, and embed for any other model."
+        ),
     ] = "auto"
     pooler_config: Annotated[
         dict[str, Any] | None,
