@@ -10,13 +10,18 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineError",
     "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
     "PromptAdapterRequest",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "__version__",
 ]
@@ -27,11 +32,18 @@ if TYPE_CHECKING:
     from cypris.offline.llm import LLM
     from cypris.offline.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
     from cypris.offline.params import BeamSearchParams, GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+    from cypris.offline.pooling import (
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingParams,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
 else:
 
     def __getattr__(name: str) -> object:
         """Imports on first use, since every command and process of ours imports this package."""
-        for module in ("outputs", "engine", "adapters", "params", "llm") if name in __all__ else ():
+        for module in ("outputs", "engine", "adapters", "params", "pooling", "llm") if name in __all__ else ():
             if found := getattr(importlib.import_module(f"cypris.offline.{module}"), name, None):
                 return found
         raise AttributeError(f"module 'cypris' has no attribute {name!r}")

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from cypris import __version__
 from cypris.admin.routes import admin_routes
 from cypris.anthropic.routes import anthropic_routes
+from cypris.embeddings.routes import TRUNCATED_HEADER, embedding_routes
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError
 from cypris.http.auth import RequireKey
@@ -28,6 +29,7 @@ def build_app(engine: EngineClient, config: HttpConfig) -> FastAPI:
     app.include_router(anthropic_routes(engine))
     app.include_router(responses_routes(engine))
     app.include_router(kobold_routes(engine))
+    app.include_router(embedding_routes(engine))
     app.include_router(playground_routes(engine))
     app.include_router(admin_routes(engine, config.admin_key))
 
@@ -78,7 +80,7 @@ def build_app(engine: EngineClient, config: HttpConfig) -> FastAPI:
         allow_methods=config.allowed_methods,
         allow_headers=config.allowed_headers,
         allow_credentials=config.allow_credentials,
-        expose_headers=[IGNORED_HEADER, "x-request-id"],
+        expose_headers=[IGNORED_HEADER, TRUNCATED_HEADER, "x-request-id"],
     )
     return app
 

@@ -13,6 +13,7 @@ from cypris.offline.engine import LocalEngine
 from cypris.offline.orders import Answer, Orders, Reader, Settings
 from cypris.offline.outputs import BeamSearchOutput, RequestOutput, beam_search_output
 from cypris.offline.params import BeamSearchParams, SamplingParams, completion_body, with_guided_options
+from cypris.offline.pooling import EmbeddingRequestOutput, Pooler, PoolingParams, ScoringRequestOutput
 from cypris.offline.prompts import (
     Conversation,
     Prompts,
@@ -43,6 +44,7 @@ class LLM:
         given = {"model": os.fspath(model), "tokenizer": tokenizer, "disable_log_stats": True} | options
         self._engine = LocalEngine(*read_arguments(given))
         self._orders = Orders(self._engine)
+        self._pooler = Pooler(self._engine, self._orders._adapters)
         self._with_template = functools.lru_cache(KEPT_TEMPLATES)(with_template)
         weakref.finalize(self, self._engine.close)
 
@@ -132,6 +134,37 @@ class LLM:
         inputs, adapters = list_prompts(prompts, None), (lora_request, prompt_adapter_request)
         answers = self._answer("prompt", inputs, _read_prompt, params.as_sampling_params(), adapters, use_tqdm)
         return [beam_search_output(*answer) for answer in answers]
+
+    def embed(
+        self,
+        prompts: Prompts | None = None,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRAs = None,
+        **settings: Any,
+    ) -> list[EmbeddingRequestOutput]:
+        """An embedding of each prompt, in their order. `settings` are the fields of `PoolingParams`."""
+        inputs = list_prompts(prompts, prompt_token_ids)
+        with self._pooler.model(list_wishes(lora_request, None, len(inputs))) as model:
+            return self._pooler.embed(model, inputs, pooling_params, settings, use_tqdm)
+
+    encode = embed  # Aphrodite's name.
+
+    def score(
+        self,
+        queries: Prompts,
+        documents: Prompts,
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRAs = None,
+        **settings: Any,
+    ) -> list[ScoringRequestOutput]:
+        """A score of each document, against one query or against its own: a cross-encoder's, or else the cosine."""
+        sides = [list_prompts(queries, None), list_prompts(documents, None)]
+        with self._pooler.model(list_wishes(lora_request, None, len(sides[1]))) as model:
+            return self._pooler.score(model, sides, pooling_params, settings, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What applies when a call gives none: the model's generation_config.json."""

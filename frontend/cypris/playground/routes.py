@@ -44,6 +44,7 @@ def playground_routes(engine: EngineClient) -> APIRouter:
                 "choices": [catalog.base.names[0], *catalog.adapters],
                 "context": model.max_model_len,
                 "max_logprobs": model.max_logprobs,
+                "can_generate": model.abilities.generates,
                 "can_chat": model.prompts.template.usable,
                 "defaults": {
                     "chat": {"temperature": CHAT_TEMPERATURE, **model.sampling_defaults},

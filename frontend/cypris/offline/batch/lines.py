@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from cypris.embeddings import dialects
 from cypris.errors import ApiError, BadRequestError
 from cypris.generation.lowering import check_fields
 from cypris.http.body import MOST_BODY_BYTES
@@ -56,11 +57,13 @@ class Envelope:
     def request(self) -> "Request":
         if self._text("method").upper() not in ("", "POST"):
             raise BadRequestError("method", "it must be POST")
-        if not (kind := BODIES.get(self._text("url"))):
-            raise BadRequestError("url", f"it must be {' or '.join(BODIES)}")
+        if (url := self._text("url")) not in BODIES and url not in dialects.BODIES:
+            raise BadRequestError("url", f"it must be {' or '.join(BODIES)}, /v1/embeddings, /v1/score or /v1/rerank")
         if "body" not in self._fields:
             raise BadRequestError("body", "it is required")
-        body, ignored = read_fields(bytes(self._fields["body"]), kind)
+        if url in dialects.BODIES:
+            return Request(*dialects.read_body(bytes(self._fields["body"]), dialects.BODIES[url]))
+        body, ignored = read_fields(bytes(self._fields["body"]), BODIES[url])
         if body.stream:
             raise BadRequestError("stream", "a batch has only whole replies")
         check_fields(body)
@@ -75,5 +78,5 @@ class Envelope:
 
 @dataclass(frozen=True)
 class Request:
-    body: ChatBody | CompletionBody
+    body: ChatBody | CompletionBody | dialects.Body
     ignored: list[str]  # Unknown fields.

@@ -39,11 +39,15 @@ class _Result(msgspec.Struct):
 
 
 def model_digest(model: ModelConfig) -> str:
-    """Of the options that name the weights, the tokenizer, the template and the parsers."""
+    """Of the options that name the weights, the tokenizer, the template, the parsers and what else decides a result."""
     folders = [os.path.normpath(name) for name in (model.model, model.tokenizer or model.model)]
     options = [*folders, model.revision, model.tokenizer_revision, model.chat_template]
     if (parsers := [model.tool_call_parser, model.reasoning_parser]) != ["auto", "auto"]:
         options += parsers  # Only then, so that results from before there were parsers can be resumed.
+    if any(
+        later := [model.task not in ("auto", "generate") and model.task, model.pooler_config, model.mm_processor_kwargs]
+    ):
+        options.append(ascii(later))  # Likewise.
     return hashlib.sha256(ascii(options).encode()).hexdigest()
 
 

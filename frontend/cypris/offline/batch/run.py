@@ -9,11 +9,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
+from typing import Any
 
 from cypris.catalog import check_name
+from cypris.embeddings import dialects
 from cypris.errors import ApiError, BadRequestError
+from cypris.http.replies import Json
 from cypris.offline.batch.ledger import Ledger, Line
 from cypris.offline.batch.lines import Envelope, numbered_lines
+from cypris.offline.batch.pooled import PooledLine, feed_pooled
 from cypris.offline.batch.results import Results, failure, model_digest, result_id, success
 from cypris.offline.engine import EngineError, LocalEngine
 from cypris.offline.feed import Job, feed
@@ -114,7 +118,9 @@ class _Batch:
         try:
             with closing(engine), progress:
                 self._write_refusals()
-                engine.run(feed(self._jobs(engine), engine.rows, progress), progress.draw)
+                jobs: Any = self._jobs(engine)  # Only those that the model serves can be made.
+                pools = engine.catalog.base.abilities.pooling
+                engine.run(feed_pooled(jobs, progress) if pools else feed(jobs, engine.rows, progress), progress.draw)
         except BaseException:
             remedy = " Run the same command again to resume." if self._results.resumable else ""
             log.warning("Stopped with results for %d of %d lines.%s", sum(self._counts()), self._ledger.total, remedy)
@@ -125,7 +131,7 @@ class _Batch:
         for line, result in self._ledger.unanswered(refused=True):
             self._results.write(line.number, result, failed=True)
 
-    def _jobs(self, engine: LocalEngine) -> Iterator[Job | None]:
+    def _jobs(self, engine: LocalEngine) -> Iterator[Job | PooledLine | None]:
         for line, text in self._ledger.unanswered(refused=False):
             try:
                 yield self._job(engine, line, text)
@@ -133,14 +139,20 @@ class _Batch:
                 self._fail(line, error if isinstance(error, ApiError) else ApiError(500, repr(error)))
                 yield None
 
-    def _job(self, engine: LocalEngine, line: Line, text: bytes) -> Job:
+    def _job(self, engine: LocalEngine, line: Line, text: bytes) -> Job | PooledLine:
         body = Envelope(text).request().body
+        if isinstance(body, dialects.Body):
+            order = dialects.prepare(body, engine.client, engine.catalog.model(body.model))
+            return PooledLine(order, len(text), partial(self._succeed, line), partial(self._fail, line))
         generation, wording = prepare(body, engine.client, engine.catalog.model(body.model), self._options)
         return Job(
             generation,
-            lambda deltas: self._results.write(line.number, success(line, wording.whole(deltas)), failed=False),
+            lambda deltas: self._succeed(line, wording.whole(deltas)),
             partial(self._fail, line),
         )
+
+    def _succeed(self, line: Line, reply: Json) -> None:
+        self._results.write(line.number, success(line, reply), failed=False)
 
     def _fail(self, line: Line, error: ApiError) -> None:
         self._results.write(line.number, self._failure(line, error), failed=True)

@@ -5,6 +5,7 @@ import { Output } from "./tokens.js";
 
 const ALTERNATIVES = 5;
 const RECONNECT_MS = 3000;
+const ONLY_POOLS = "This model writes no text. It gives embeddings or scores: see /v1/embeddings and /v1/rerank.";
 
 const [input, scroller] = [byId("input"), byId("scroller")];
 
@@ -156,7 +157,7 @@ async function connect(name) {
   byId("model-context").textContent = `${model.context.toLocaleString("en")} tokens of context`;
   byId("key-form").hidden = true;
   if (!model.can_chat) document.querySelector("[value=completion]").checked = true;
-  showError(null);
+  showError(model.can_generate ? null : new Error(ONLY_POOLS));
   refresh();
   input.focus();
 }

@@ -1,0 +1,1 @@
+"""Embeddings, scores and reranking: prompts that give a vector in place of tokens."""

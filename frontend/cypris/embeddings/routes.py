@@ -1,0 +1,74 @@
+"""The routes for embeddings, reranking and scores."""
+
+import asyncio
+import time
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from cypris.embeddings.dialects import BODIES, Body, Order, prepare, read_body
+from cypris.engine_client import EngineClient
+from cypris.errors import ApiError
+from cypris.http.body import ignored_fields_header
+from cypris.http.intake import answer_body
+from cypris.http.replies import error_response, json_response, log
+
+TRUNCATED_HEADER = "x-cypris-truncated-inputs"
+
+
+def embedding_routes(engine: EngineClient) -> APIRouter:
+    router = APIRouter()
+
+    def respond(body: Body, ignored: list[str]) -> Response:
+        order = prepare(body, engine, engine.require_catalog().model(body.model))
+        return _OrderResponse(order, ignored_fields_header(ignored))
+
+    def route(path: str, kind: type[Body]) -> None:
+        async def endpoint(request: Request) -> Response:
+            return await answer_body(engine, request, lambda raw: read_body(raw, kind), respond)
+
+        router.add_route(path, endpoint, ["POST"])
+
+    for path, kind in BODIES.items():
+        route(path, kind)
+    return router
+
+
+class _OrderResponse(Response):
+    """Runs the order while the client stays."""
+
+    def __init__(self, order: Order, headers: dict[str, str]) -> None:
+        self._order, self._extra_headers = order, {**headers, "x-request-id": order.id}
+        self.status_code, self.background = 200, None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        run, started = self._order.run, time.monotonic()
+        answer, watcher = asyncio.create_task(self._answer(scope)), asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([answer, watcher], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                await answer.result()(scope, receive, send)
+        finally:
+            answer.cancel()
+            watcher.cancel()
+            log.info(
+                "%s %s: %d inputs (%d truncated) and %d prompt tokens (%d cached) in %.2f s",
+                self._order.id,
+                "finished" if run.done == len(run.vectors) else "cut short",
+                *(len(run.vectors), run.truncated, run.prompt_tokens, run.cached_tokens),
+                time.monotonic() - started,
+            )
+
+    async def _answer(self, scope: Scope) -> Response:
+        run = self._order.run
+        try:
+            await run.run()
+        except ApiError as error:
+            return error_response(error, scope)
+        headers = self._extra_headers | ({TRUNCATED_HEADER: str(run.truncated)} if run.truncated else {})
+        return await self._order.word(lambda reply: json_response(reply, 200, headers))
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

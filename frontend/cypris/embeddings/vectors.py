@@ -1,0 +1,47 @@
+"""From the engine's vectors to embeddings and scores."""
+
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from operator import mul
+
+from cypris.embeddings.run import PoolingRun
+
+Score = float | list[float]  # A list, from a classifier with several labels.
+
+
+def embeddings(run: PoolingRun) -> Iterator["array[float]"]:
+    dimensions, was_normalized = run.request.dimensions or run.pooling.width, run.pooling.normalized
+    normalizes = dimensions < run.pooling.width if was_normalized else run.request.normalize
+    for vector in run.vectors:
+        values = array("f", vector)[:dimensions]
+        yield array("f", _unit(values)) if normalizes else values
+
+
+def scores(run: PoolingRun) -> list[Score]:
+    """One for each text: a cross-encoder's own, or the cosine between the embeddings of the query and the text."""
+    vectors = (array("f", vector) for vector in run.vectors[run.first_text :])
+    if run.pooling.task == "score":
+        activation = run.pooling.activation if run.request.use_activation else "none"
+        return [each[0] if len(each) == 1 else each for each in (_activate(logits, activation) for logits in vectors)]
+    queries = run.vectors[: run.first_text]
+    return [_cosine(array("f", queries[index % len(queries)]), vector) for index, vector in enumerate(vectors)]
+
+
+def _unit(values: Sequence[float]) -> list[float]:
+    length = math.hypot(*values) or 1.0
+    return [value / length for value in values]
+
+
+def _cosine(one: Sequence[float], other: Sequence[float]) -> float:
+    return float(sum(map(mul, one, other))) / (math.hypot(*one) * math.hypot(*other) or 1.0)
+
+
+def _activate(logits: Sequence[float], activation: str) -> list[float]:
+    if activation == "sigmoid":
+        return [math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit))) for logit in logits]
+    if activation == "softmax":
+        top = max(logits)
+        total = sum(weights := [math.exp(logit - top) for logit in logits])
+        return [weight / total for weight in weights]
+    return list(logits)
