@@ -28,7 +28,7 @@ BAD_LINES = {
     b'{"url": "/v1/completions", "body": {"prompt": "a"}}': "custom_id: it is required",
     b'{"custom_id": 7}': "custom_id: it must be a string",
     b'{"custom_id": "slow"}': "'slow' is already used on line 1",
-    b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}': "url: it must be",
+    b'{"custom_id": "a", "url": "/v1/moderations", "body": {}}': "url: it must be",
     b'{"custom_id": "b", "method": "GET"}': "method: it must be POST",
     b'{"custom_id": "c", "url": "/v1/completions"}': "body: it is required",
     b'{"custom_id": "d", "url": "/v1/completions", "body": {"prompt": "a", "top_p": 3}}': "top_p: ",

@@ -60,12 +60,11 @@ class Tokenizing:
 
     def _prompts(self, indexes: range) -> list[Prompt]:
         texts, queries = self._texts, self._queries
-        if not queries:
-            firsts, seconds = self._encode(texts, indexes, self._lead), [[]] * len(indexes)
-        elif len(queries.items) == 1:
-            firsts, seconds = self._only_query * len(indexes), self._encode(texts, indexes, "")
+        if queries and len(queries.items) == 1:
+            firsts = self._only_query * len(indexes)
         else:
-            firsts, seconds = self._encode(queries, indexes, self._lead), self._encode(texts, indexes, "")
+            firsts = self._encode(queries or texts, indexes, self._lead)
+        seconds = self._encode(texts, indexes, "") if queries else [[]] * len(indexes)
         return list(map(self._prompt, indexes, firsts, seconds))
 
     @cached_property
