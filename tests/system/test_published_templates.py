@@ -1,5 +1,6 @@
 """Real models' chat templates, as trl ships them. What one writes for a call is what its model was trained to write."""
 
+import dataclasses
 import json
 
 import pytest
@@ -8,6 +9,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from cypris.calls import formats
 from tests.formats.tools import environment
 from tests.support.chats import ASK, CALLS, SPECIAL_TOKENS, TOOLS, Chat, calls_of, check_history
+from tests.support.image_prompts import Frontend
+from tests.support.vlms import draw, user, write_tiny_vlm
 
 pytestmark = pytest.mark.clients
 
@@ -98,3 +101,26 @@ def test_a_schema_that_the_template_fails_on_is_described_for_it(read):
     parameters = {"properties": {"level": {"enum": [1, 2], "default": 1}}}
     with Chat(read("gptoss")) as chat:
         assert json.dumps(parameters) in chat.prompt(tools=[{"function": {"name": "f", "parameters": parameters}}])
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("idefics3", "idefics3"),
+        ("smolvlm", "smolvlm"),
+        ("llava_next", "llava_next"),
+        ("gemma3", "gemma3"),
+        ("qwen2_5_vl", "qwen2_5_vl"),
+    ],
+)
+def test_images_lie_where_transformers_puts_them(read, tmp_path, name, family):
+    tiny = write_tiny_vlm(tmp_path, family)
+    tiny.family = dataclasses.replace(tiny.family, template=read(name))
+    system, reply = user("Be brief.") | {"role": "system"}, user("Shapes.") | {"role": "assistant"}
+    with Frontend(tmp_path, template=read(name)) as frontend:
+        for messages in ([user("Why?")], [system, user(draw(), "What? "), reply, user("And\n", draw(30, 70), draw())]):
+            assert frontend.chat(messages).tokens == tiny.chat_inputs(messages)["input_ids"][0].tolist()
+        calls = [{"id": "a", "type": "function", "function": {"name": "look", "arguments": {}}}]
+        result = user("Seen.", draw()) | {"role": "tool", "tool_call_id": "a"}
+        prompt = frontend.chat([user("Look."), {"role": "assistant", "content": "", "tool_calls": calls}, result])
+        assert len(prompt.images) == 1 and "Seen." in frontend.spell(prompt)

@@ -56,16 +56,16 @@ class Placer:
         """Its content becomes a string, and its images join `images`."""
         if isinstance(message["content"], str):
             return message
-        pieces, after_text = [], False
+        pieces, last = [], None
         for part in message["content"]:
-            if part["type"] == "text":
-                pieces.append("\n" * after_text + part["text"])
-                after_text = True
-                continue
-            if not self.processor.images_first:
-                pieces.append(image_mark(len(images)))
-                after_text = False
-            images.append(part["image"])
+            if part["type"] == "image":
+                images.append(part["image"])
+                if self.processor.images_first:
+                    continue
+            if last:
+                pieces.append("\n" if last == part["type"] == "text" else self.processor.beside)
+            pieces.append(part["text"] if part["type"] == "text" else image_mark(len(images) - 1))
+            last = part["type"]
         return message | {"content": "".join(pieces)}
 
     def mark_text(self, text: str, count: int, *, placeholders: bool) -> str:
@@ -82,7 +82,7 @@ class Placer:
             raise BadRequestError("prompt", problem)
         if numbers or processor.images_first:
             return text
-        return "".join(processor.written.format(image_mark(index)) for index in range(count)) + text
+        return "".join(processor.written.format(image_mark(index)) + processor.beside for index in range(count)) + text
 
     def place(
         self, field: str, text: str, images: list[Processed], *, add_bos: bool, open_ended: bool = False
@@ -122,9 +122,10 @@ class Placer:
 
     def _tokens(self, text: str) -> list[int]:
         tokens: list[int] = []
+        encode = self._markers.encoder_for(text)
         for stretch in text.split(_BREAK):
             opens = stretch.startswith(_OPENING)
-            ids = self._markers.encode(stretch.removeprefix(_OPENING))
+            ids = encode(stretch.removeprefix(_OPENING))
             if opens and self._bos_id is not None and ids[:1] != [self._bos_id]:
                 tokens.append(self._bos_id)
             tokens += ids

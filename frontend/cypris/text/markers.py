@@ -11,7 +11,7 @@ A model that takes images has `controls` too: the tokens in and around their pla
 import functools
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import tokenizers
 
@@ -31,7 +31,7 @@ class Markers:
         controls: Iterable[str] = (),
         words: Iterable[str] = (),
     ) -> None:
-        """`encode` reads `words` whole, if the vocabulary has them."""
+        """Beside a gap, `words` are read whole, if the vocabulary has them."""
         self._tokenizer, self._definition, self._words = tokenizer, definition, words
         self._nonce = secrets.token_hex(16)
         added, tags = tokenizer.get_added_tokens_decoder(), set(TAG.findall(template))
@@ -60,10 +60,16 @@ class Markers:
         """Leaves the tags, for text that may hold them on purpose."""
         return self._swap(self._special, quoted)
 
-    def has_disguises(self, rendered: str) -> bool:
-        return self._nonce in rendered
+    def encoder_for(self, rendered: str) -> Callable[[str], list[int]]:
+        """For that text, or for stretches of it."""
+        return self._encode_disguised if self._nonce in rendered else self.encode_plain
 
-    def encode(self, rendered: str) -> list[int]:
+    def encode_plain(self, text: str) -> list[int]:
+        # Of the library's encoders, the batched ones release the GIL.
+        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return tokens
+
+    def _encode_disguised(self, rendered: str) -> list[int]:
         reader, real_ids = self._alias_reader
         swapped = self._swap(rf"{self._nonce}x\d+x|{self._marker}", rendered)
         return [real_ids.get(token, token) for token in reader.encode_batch_fast([swapped], False, False)[0].ids]

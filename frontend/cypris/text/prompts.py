@@ -62,7 +62,7 @@ class PromptBuilder:
 
     def from_text(self, text: str, *, add_bos: bool) -> list[int]:
         _check_size("prompt", text)
-        return self._finish("prompt", self._encode(text), add_bos)
+        return self._finish("prompt", self._markers.encode_plain(text), add_bos)
 
     def from_text_and_images(
         self, text: str, images: list[Processed], *, add_bos: bool = True, placeholders: bool = True
@@ -102,8 +102,7 @@ class PromptBuilder:
         if self._placer:
             prompt = self._placer.place("messages", text, images, add_bos=add_bos, open_ended=open_ended)
             return self._checked("messages", prompt)
-        tokens = self._markers.encode(text) if self._markers.has_disguises(text) else self._encode(text)
-        return Prompt(self._finish("messages", tokens, add_bos))
+        return Prompt(self._finish("messages", self._markers.encoder_for(text)(text), add_bos))
 
     def check_image_count(self, count: int, field: str = "messages") -> None:
         assert self._placer
@@ -143,11 +142,6 @@ class PromptBuilder:
         if not found:
             raise BadRequestError("continue_final_message", "the chat template leaves the final message out")
         return text if rest.startswith(" ") else text.rstrip()
-
-    def _encode(self, text: str) -> list[int]:
-        # Of the library's encoders, the batched ones release the GIL.
-        tokens: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return tokens
 
     def _finish(self, field: str, tokens: list[int], add_bos: bool) -> list[int]:
         if add_bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:

@@ -33,6 +33,7 @@ class Cut(NamedTuple):
 class Processor(ABC):
     placeholder = "<image>"  # What templates and raw prompts have for an image.
     written = "{}"  # What a template that knows no images is given in a message's text, around the placeholder.
+    beside = ""  # What parts an image from a message's other parts.
     feature_token = "<image>"  # It holds a feature's place. The model never reads it.
     controls: tuple[str, ...] = ()  # The other tokens of `pieces` and `frame`, which quoted text must not give.
     words: tuple[str, ...] = ()  # Entries of the vocabulary that are read whole, though no merge leads to them.

@@ -10,10 +10,8 @@ class Idefics3(Processor):
     image_processor = "Idefics3ImageProcessor"
 
     def cut(self, picture: Picture) -> Cut:
-        arrays = self.run(picture, return_row_col_info=True)
+        arrays = self.run(picture, return_row_col_info=True, do_pad=False)  # Tiles are alike, and need no mask.
         [[rows]], [[columns]] = arrays.pop("rows"), arrays.pop("cols")
-        if "pixel_attention_mask" in arrays:
-            arrays["pixel_attention_mask"] = arrays["pixel_attention_mask"].astype(bool)
         side = arrays["pixel_values"].shape[-1] // self.config.vision_config.patch_size
         run = side**2 // self.config.scale_factor**2
         pieces: Pieces = []
