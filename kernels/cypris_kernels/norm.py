@@ -27,11 +27,18 @@ def add_norm(
     eps: float,
     style: NormStyle = RMS,
     bias: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Add `update` to the residual `stream` in place, and return its norm. Both are [tokens, width]."""
+    """Add `update` to the residual `stream` in place, and return its norm. All are [tokens, width].
+
+    `out` may be the stream itself.
+    """
     if cpu.takes(stream):
-        return add_norm_cpu(stream, update, weight, eps, style, bias)
-    return (add_norm_triton if stream.is_cuda else add_norm_reference)(stream, update, weight, eps, style, bias)
+        return add_norm_cpu(stream, update, weight, eps, style, bias, out)
+    if stream.is_cuda:
+        return add_norm_triton(stream, update, weight, eps, style, bias, out)
+    normed = add_norm_reference(stream, update, weight, eps, style, bias)
+    return normed if out is None else out.copy_(normed)
 
 
 def add_norm_reference(
@@ -60,9 +67,10 @@ def add_norm_triton(
     eps: float,
     style: NormStyle = RMS,
     bias: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     tokens, width = stream.shape
-    out = torch.empty_like(stream)
+    out = torch.empty_like(stream) if out is None else out
     block = triton.next_power_of_2(width)
     options = {"num_warps": min(max(block // 512, 1), 8), **card.early_launch()}
     _add_norm[(tokens,)](out, stream, update, weight, bias, eps, *style, width, block, **options)

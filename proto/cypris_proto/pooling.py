@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+ScoreActivation = Literal["none", "sigmoid", "softmax"]
+
 
 class PoolingInterface(Struct, frozen=True):
     """What a frontend needs to know of a model that pools."""
@@ -14,7 +16,7 @@ class PoolingInterface(Struct, frozen=True):
     reads_last_token: bool  # And no other token's state.
     longest: int | None = None  # Tokens, if its settings allow fewer than the model has positions for.
     normalized: bool = False  # The worker's vectors have length 1.
-    activation: Literal["none", "sigmoid", "softmax"] = "none"  # From the worker's logits to scores.
+    activation: ScoreActivation = "none"  # From the worker's logits to scores.
     prompts: dict[str, str] = {}  # Text before an input, by name, such as query.
     default_prompt: str | None = None  # A name.
     pools_prompt: bool = True  # Whether that text's tokens count in a mean.

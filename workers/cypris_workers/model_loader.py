@@ -23,11 +23,15 @@ from cypris_workers.layers.rotary import Rotary
 from cypris_workers.layers.splitting import take_share
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.families import read_family
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import share_of
+from cypris_workers.pooling.family import PoolingFamily
+from cypris_workers.pooling.purpose import choose_family
 from cypris_workers.runner.kv_store import CACHE_TYPES
 from cypris_workers.runner.setup import Setup
+
+LONGEST_ENCODED = 8192  # Unless --max-model-len asks for more: an encoder's prompt must fit into a step.
+ENCODER_STEP = {"cuda": 8192, "cpu": 1024}  # Tokens. No stream waits for its steps, and its layers are narrow.
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +51,15 @@ class ModelLoader:
         """Only with a `title` does it log."""
         self.checkpoint, self.options, self._engine = checkpoint, options, engine
         self.peers, self.device, self._speaks = peers, device, bool(title)
-        self.family = read_family(checkpoint.config, quietly=not self._speaks)
-        self.whole = Whole.of(self.family, self._reach_length(self.family.decoder(options)))
-        self.abilities = Abilities()
+        self.family = choose_family(checkpoint, options, engine, quietly=not self._speaks)
+        self.whole = Whole.of(
+            self.family, self._with_room_for_prompts(self._reach_length(self.family.decoder(options)))
+        )
+        self._recipe, self.abilities = None, Abilities()
+        if isinstance(self.family, PoolingFamily):
+            self._recipe = self.family.recipe
+            pooling = self._recipe.interface(self.config.hidden, self.family.sees_ahead)
+            self.abilities = Abilities(self.config.generates, pooling)
         self.share = share_of(self.config, peers)
         whole = self._read_headers()
         self.dtype = choose_dtype(options, self._own_dtype(whole), self.config.narrowed_dtype, device)
@@ -85,6 +95,7 @@ class ModelLoader:
             cache_scales=self._cache_scales,
             graphs=self.device.type == "cuda" and self.model.is_capturable and not eager,
             costs=costs_of(self.model, self.dtype),
+            recipe=self._recipe,
         )
 
     def text(self) -> TextInterface:
@@ -119,6 +130,12 @@ class ModelLoader:
             )
         return replace(config, rotary=config.rotary.stretched(length))
 
+    def _with_room_for_prompts(self, config: DecoderConfig) -> DecoderConfig:
+        if not config.is_encoder:
+            return config
+        length = self._engine.max_model_len or min(config.rotary.default_length, LONGEST_ENCODED)
+        return replace(config, least_step_tokens=max(length, ENCODER_STEP[self.device.type]))
+
     def _bytes_to_offload(self) -> float:
         if self.device.type == "cuda":
             return self._engine.cpu_offload_gb * 2**30
@@ -136,7 +153,8 @@ class ModelLoader:
                     "--load-format dummy draws only unquantized weights: `cypris bench` writes random quantized ones"
                 )
             return {}
-        self.whole, weights = match_weights(self.checkpoint, self.family, self.whole)
+        side_weights = self._recipe.side_weights if self._recipe else dict
+        self.whole, weights = match_weights(self.checkpoint, self.family, self.whole, side_weights)
         tables = self.whole.model.embedding_name, self.whole.model.head_name
         weights |= quantize_plain({name: weights[name] for name in self.whole.matrices()}, hint, spared=tables)
         if self._speaks:

@@ -21,10 +21,16 @@ _NORM, _ROPE, _ATTENTION = struct.Struct("10q d"), struct.Struct("80s 5q 13q d")
 
 
 def add_norm_cpu(
-    stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, style: "NormStyle", bias: Tensor | None
+    stream: Tensor,
+    update: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    style: "NormStyle",
+    bias: Tensor | None,
+    out: Tensor | None = None,
 ) -> Tensor:
     assert stream.is_contiguous() and weight.dtype == stream.dtype
-    out = torch.empty_like(stream)
+    out = torch.empty_like(stream) if out is None else out
     tensors = out.data_ptr(), stream.data_ptr(), address(update), weight.data_ptr(), address(bias)
     call("add_norm", _NORM.pack(*tensors, TYPES[stream.dtype], *stream.shape, *style, eps))
     return out

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -60,16 +60,25 @@ def _no_collections() -> Iterator[None]:
 
 
 @_no_collections()
-def match_weights(checkpoint: Checkpoint, family: Family, whole: Whole) -> tuple[Whole, Matched]:
-    """The weights have the model's names, apart from harmless extras. The model may turn out to have its own head."""
+def match_weights(
+    checkpoint: Checkpoint, family: Family, whole: Whole, side_weights: Callable[[], Weights] = dict
+) -> tuple[Whole, Matched]:
+    """The weights have the model's names, apart from harmless extras. The model may turn out to have its own head.
+
+    `side_weights` lie in files of their own, and are asked for only if the checkpoint lacks something.
+    """
     embedding, head = whole.model.embedding_name, whole.model.head_name
     sources = checkpoint.sources({head: whole.shapes[embedding], **whole.shapes}, family)
     keys = {name: source.names for name, source in sources.items()}
     projections = {key for name in whole.matrices() - {embedding, head} for key in keys[name]}
     found = checkpoint.weights({key: sources[name].shape for name in sources for key in keys[name]}, projections)
-    if whole.config.tied_head and not _tie_head(found, sources[embedding].name, sources[head].name):
+    if not whole.config.generates:
+        if (unused := found.pop(sources[head].name, None)) and whole.config.tied_head:
+            found.setdefault(sources[embedding].name, unused)
+    elif whole.config.tied_head and not _tie_head(found, sources[embedding].name, sources[head].name):
         whole = Whole.of(family, replace(whole.config, tied_head=False))
     needed = {key: sources[name].shape for name in whole.shapes for key in keys[name]}
+    found |= side_weights() if needed.keys() - found.keys() else {}
     found = {name: tensor for name, tensor in found.items() if name in needed or not family.ignores(name)}
     check_tensors(needed, found)
 

@@ -1,7 +1,7 @@
 """Self-attention over the paged cache, and the batch that carries a step to it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
@@ -58,6 +58,7 @@ class Attention(nn.Module, Splittable):
         self.sinks = blank(config.heads) if sinks else None
         self._layer, self._head_size, self._interleaved = layer, config.head_size, interleaved
         self._scale, self._soft_cap = scale or config.head_size**-0.5, soft_cap
+        self._is_encoder = config.is_encoder
 
     def split(self, share: Share, peers: Peers) -> None:
         size = self._head_size
@@ -76,6 +77,8 @@ class Attention(nn.Module, Splittable):
         q, k = self.q_norm, self.k_norm
         norm = HeadNorm(q.weight, k.weight, q.eps, q.style, q.bias, k.bias) if q and k else None
         queries = rope_and_store(self.qkv_proj.forward(x), angles, norm, tokens, cache, self._interleaved)
+        if self._is_encoder and cache.window:
+            tokens = replace(tokens, reaches=tokens.last_seen.minimum(tokens.positions + (cache.window - 1)))
         out = paged_attention(
             queries, self._scale, tokens, cache, batch.work, soft_cap=self._soft_cap, sinks=self.sinks
         )

@@ -14,6 +14,6 @@ class Norm(nn.Module):
         self.bias = blank(*shape) if bias else None
         self.eps, self.style = eps, style
 
-    def forward(self, stream: Tensor, update: Tensor | None = None) -> Tensor:
+    def forward(self, stream: Tensor, update: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Add the previous block's `update` to the residual `stream`, in place, and return its norm."""
-        return add_norm(stream, update, self.weight, self.eps, self.style, self.bias)
+        return add_norm(stream, update, self.weight, self.eps, self.style, self.bias, out)

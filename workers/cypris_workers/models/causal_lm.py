@@ -41,6 +41,10 @@ class Model(nn.Module, ABC):
     def logits(self, stream: Tensor) -> Tensor:
         """Takes a copy of some of `forward`'s lines, and overwrites it."""
 
+    def states(self, stream: Tensor) -> Tensor:
+        """Likewise, but gives what the head would read. Only a model that pools needs it."""
+        raise NotImplementedError
+
 
 class Layer(nn.Module, ABC):
     """Each half returns an update, which the next norm adds to the residual stream."""
@@ -101,14 +105,15 @@ class CausalLM(Model):
         self._opens, self._closes = 0 in layers, len(config.windows) - 1 in layers
         self._layers, self._ends = list(layers.values()), ends
         self.model = Decoder()
-        if self._opens or (self._closes and config.tied_head):
+        if self._opens or (self._closes and config.generates and config.tied_head):
             self.model.embed_tokens = Embedding(config.vocab_size, config.hidden)
         if self._opens and ends.learned_positions:
             self.model.embed_positions = nn.ParameterDict({"weight": blank(ends.learned_positions, config.hidden)})
         self.model.layers = nn.ModuleDict({str(index): layer for index, layer in layers.items()})
         if self._closes:
             self.model.norm = norm()
-            self.lm_head = None if config.tied_head else Embedding(config.vocab_size, config.hidden)
+            has_head = config.generates and not config.tied_head
+            self.lm_head = Embedding(config.vocab_size, config.hidden) if has_head else None
 
     def trunk(self) -> list[nn.Module]:
         halves = [half for layer in self._layers for half in layer.blocks()]
@@ -125,9 +130,11 @@ class CausalLM(Model):
         assert update is not None
         torch.add(stream, update, out=hidden)
 
+    def states(self, stream: Tensor) -> Tensor:
+        return self.model.norm.forward(stream, self._layers[-1].feed_forward(stream, None))
+
     def logits(self, stream: Tensor) -> Tensor:
-        hidden = self.model.norm.forward(stream, self._layers[-1].feed_forward(stream, None))
-        logits = (self.lm_head or self.model.embed_tokens).unembed(hidden)
+        logits = (self.lm_head or self.model.embed_tokens).unembed(self.states(stream))
         if cap := self._ends.logit_cap:
             logits.div_(cap).tanh_().mul_(cap)
         return logits if self._ends.logit_scale == 1 else logits.mul_(self._ends.logit_scale)

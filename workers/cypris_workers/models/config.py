@@ -43,6 +43,8 @@ class DecoderConfig:
     rotary_axes: tuple[int, ...] = ()
     looks_ahead: bool = False  # Whether the tokens of a whole span see one another.
     least_step_tokens: int = 0  # For those spans.
+    is_encoder: bool = False  # Each prompt is one such span, in which a window reaches as far ahead as back.
+    generates: bool = True  # Otherwise it has no head, and only pools.
     has_segments: bool = False  # Whether it embeds which of two texts a token is in.
     head_norm: bool = False  # Whether keys are normalized before they are cached.
     latent: bool = False  # The cache has one line for all heads: `head_size` lanes, and then the rotary ones.

@@ -7,6 +7,7 @@ hold the result to transformers' own.
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Protocol
 
+import msgspec
 from msgspec import Meta, Struct
 from torch import nn
 
@@ -154,3 +155,10 @@ class Native(Struct, kw_only=True):
 
     def ignores(self, name: str) -> bool:
         return False
+
+
+def read_keys(family: type[Native], raw: dict[str, Any]) -> Native:
+    try:
+        return msgspec.convert(family.keys_in(raw), family, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"config.json is not that of a {family.ARCHITECTURES[0]}: {error}") from None

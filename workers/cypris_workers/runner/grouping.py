@@ -18,8 +18,11 @@ class Grouping(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """The layers that a page has room for. A stage without attention has pages too, for its state."""
-        return max(1, *map(len, self.attending))
+        """The layers that a page has room for. A stage without attention has pages too, for its state.
+
+        An encoder's layers take turns with the room for one.
+        """
+        return 1 if self.groups[0].transient else max(1, *map(len, self.attending))
 
     @property
     def shares_prefixes(self) -> bool:
@@ -29,6 +32,8 @@ class Grouping(NamedTuple):
 
 def group_layers(config: DecoderConfig, stages: list[range], stage: int) -> Grouping:
     """Layers with the same window form as few groups as pad little, in the stage that has the most of them."""
+    if config.is_encoder:
+        return Grouping([LayerGroup(transient=True)], [list(stages[stage])], [], any(config.windows))
     recurrent = config.recurrence.layers if config.recurrence else []
     attending = [[layer for layer in layers if layer not in recurrent] for layers in stages]
     most: Counter[int | None] = Counter()

@@ -62,8 +62,8 @@ class KVStore:
         self._words = memory.view(parts * len(memory), pages + 1, -1).view(torch.int32)
         self.caches = {
             layer: PagedKV(
-                memory[depth, 0],
-                memory[depth, -1, ..., : setup.heads.size],
+                memory[depth % len(memory), 0],
+                memory[depth % len(memory), -1, ..., : setup.heads.size],
                 self._page_tables[group],
                 setup.config.windows[layer],
                 self._scales(layer),

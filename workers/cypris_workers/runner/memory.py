@@ -12,6 +12,7 @@ from cypris_proto.description import Buffer, MemoryNeeds, Sizes, most_lines
 from cypris_proto.sampling import MAX_BANS, MAX_LOGIT_BIASES
 from cypris_workers.grammars.messages import mask_words
 from cypris_workers.layers.placement import Placement
+from cypris_workers.pooling.pooler import POOLING_LAUNCHES, pooler_bytes
 from cypris_workers.runner.buckets import step_buckets
 from cypris_workers.runner.chains import chain_bytes
 from cypris_workers.runner.kv_store import state_bytes, token_bytes
@@ -44,7 +45,9 @@ class Addition(NamedTuple):
 def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig, additions: list[Addition]) -> MemoryNeeds:
     config, on_gpu, vocab = setup.config, setup.device.type == "cuda", setup.vocabulary
     buffers = {"activations": forward_scratch(setup) + Buffer(per_step_token=config.hidden * setup.dtype.itemsize)}
-    if setup.peers.is_last:
+    if setup.peers.is_last and setup.recipe:
+        buffers["pooling"] = sum(pooler_bytes(setup.recipe, config.hidden), Buffer())
+    if setup.peers.is_last and config.generates:
         # The logits and a grammar's mask; then the penalties' counts, the biases and the chains.
         tables = 4 * vocab + 8 * MAX_LOGIT_BIASES + chain_bytes(vocab)
         kept = Buffer(per_sampling_row=vocab * setup.dtype.itemsize + 4 * mask_words(vocab), per_row=tables)
@@ -76,7 +79,9 @@ def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig, addit
 def scratch_bytes(setup: Setup, sizes: Sizes) -> tuple[int, int]:
     """What the graphs need while they run, and what the rest of a step does."""
     replayed, rest = forward_scratch(setup), Buffer(TABLE_CHANGES)
-    if setup.peers.is_last:
+    if setup.peers.is_last and setup.recipe:
+        replayed += pooler_bytes(setup.recipe, setup.config.hidden)[1]
+    if setup.peers.is_last and setup.config.generates:
         replayed, rest = replayed + _sampling_scratch(setup), rest + _scoring_scratch(setup) + _mask_scratch(setup)
     chosen = sizes.step_tokens, sizes.rows, sizes.max_model_len, sizes.drafts
     inside, outside = replayed.size(*chosen), rest.size(*chosen)
@@ -88,6 +93,7 @@ def captured_launches(setup: Setup, placement: Placement, engine: EngineConfig, 
     tokens = engine.step_tokens("cuda", setup.config.least_step_tokens)
     exchanges, half = 2 * (setup.peers.width > 1), setup.dtype.itemsize == 2
     others = (LAUNCHES_BESIDE_PRODUCTS + exchanges) * len(setup.share.layers) + setup.costs.launches + more
+    others += POOLING_LAUNCHES if setup.recipe else 0
     launches = sum(
         others
         + sum(

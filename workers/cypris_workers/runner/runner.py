@@ -1,7 +1,7 @@
 """Queues a step on the device and returns at once, with a handle on its result."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,11 +12,13 @@ from torch import Tensor
 from cypris_kernels import cpu
 from cypris_kernels.compiling import compiling_only
 from cypris_proto.description import Sizes
+from cypris_proto.pooling import Pool
 from cypris_proto.sampling import Sampling
 from cypris_proto.worker_messages import NewRow, Prepare, Prepared, Step, StepResult
 from cypris_workers.adapters.bank import AdapterBank
 from cypris_workers.layers.attention import Batch
 from cypris_workers.models.causal_lm import Model
+from cypris_workers.pooling.pooler import PendingVectors, Pooler
 from cypris_workers.progress import progress_bar
 from cypris_workers.runner.buckets import Buckets, step_buckets
 from cypris_workers.runner.features import Features
@@ -45,13 +47,18 @@ class SampleShape(NamedTuple):
 
 @dataclass(frozen=True)
 class PendingResult:
+    rows: int  # That it answers for.
     outputs: PendingOutputs | None  # Only the sampling rank has any.
+    vectors: PendingVectors | None
     done: torch.cuda.Event | None
 
     def wait(self) -> StepResult:
         if self.done:
             self.done.synchronize()
-        return self.outputs.read() if self.outputs else StepResult([])
+        result = self.outputs.read() if self.outputs else StepResult([[]] * self.rows)
+        if self.vectors:
+            result.vectors = self.vectors.read()
+        return result
 
 
 class Runner:
@@ -67,8 +74,8 @@ class Runner:
         config, peers, device = setup.config, setup.peers, setup.device
         self._model, self._setup, self._sizes, self._peers = model, setup, sizes, peers
         self._bank, self._drafter, self._on_gpu = bank, drafter, device.type == "cuda"
-        self._rows = Rows(sizes, len(setup.grouping.groups))
-        self._outputs = Outputs(setup, self._rows, self._logits, sizes.lines) if peers.is_last else None
+        self._rows, samples = Rows(sizes, len(setup.grouping.groups)), peers.is_last and config.generates
+        self._outputs = Outputs(setup, self._rows, self._logits, sizes.lines) if samples else None
         self._feedback = Feedback(peers, self._rows) if peers.is_first and not peers.is_last else None
         if bank:
             bank.allocate(sizes, device)
@@ -82,6 +89,8 @@ class Runner:
         self._hidden = torch.zeros(sizes.step_tokens, config.hidden, dtype=setup.dtype, device=device)
         self._token_buckets, self._sequence_buckets = step_buckets(sizes.step_tokens, sizes.lines)
         self._graphs, self._kv_stores = Graphs(), [self.kv_store]
+        pools = peers.is_last and setup.recipe
+        self._pooler = Pooler(model, setup, sizes, self._rows, self._hidden, self._graphs) if pools else None
         if drafter:
             assert self._outputs
             drafter.allocate(Host(sizes, setup.vocabulary, self._rows, block, self._outputs, self._graphs))
@@ -96,21 +105,23 @@ class Runner:
             self._peers.receive(self._hidden[: shape.tokens])
         buckets = self._token_buckets if shape.has_runs else self._sequence_buckets
         self._graphs.run(self._forward, shape._replace(tokens=buckets.pad(shape.tokens, self._setup.device)))
-        outputs = done = None
+        vectors, outputs, done = self._pooler.finish(step) if self._pooler else None, None, None
         if self._outputs:
             if samples := sum(step.samples) + sum(step.drafts):
                 self._outputs.masks.fill(step)
                 lines = self._sequence_buckets.pad(samples, self._setup.device)
                 self._graphs.run(self._sample, SampleShape(lines, self._outputs.needs_chains(step), shape.adapted))
             outputs = self._outputs.finish(step, self._hidden)
-        else:
+        elif not self._peers.is_last:
             self._peers.send_on(self._hidden[: shape.tokens])
         if self._feedback:
             self._feedback.expect(step)
         if self._on_gpu:
             done = torch.cuda.Event(blocking=not step.new_rows)  # Waking from sleep would cost a first token 0.4 ms.
             done.record()
-        return PendingResult(outputs, done)
+        return PendingResult(
+            len(step.rows) if self._peers.is_last and not self._peers.index else 0, outputs, vectors, done
+        )
 
     def prepare(self, order: Prepare, report: Callable[[Prepared], None]) -> None:
         if self._outputs and not self._peers.index:
@@ -150,7 +161,8 @@ class Runner:
             reserve_scratch(outside + (self._features.tower.scratch_bytes if self._features else 0))
         if self._features:
             self._features.tower.warm_up()
-        self.run(self._trial_step()).wait()
+        for step in self._trial_steps():
+            self.run(step).wait()
 
     def _take_in(self, step: Step) -> ForwardShape:
         for store in self._kv_stores if step.swaps else ():
@@ -160,6 +172,8 @@ class Runner:
             self._feedback.collect(step)
         if self._outputs and step.new_rows:
             self._outputs.add(step.new_rows)
+        if self._pooler and step.new_rows:
+            self._pooler.add(step.new_rows)
         adapted = bool(self._bank and self._bank.take_in(step))
         if self._drafter and self._outputs:  # Its first pass, if it makes one, carries the tables' changes.
             self._drafter.draft(step)
@@ -195,7 +209,7 @@ class Runner:
         ]
         for shape in self._inputs.every_shape(self._token_buckets, self._sequence_buckets):
             jobs += [(self._forward, shape._replace(adapted=adapted)) for adapted in adaptations]
-        return jobs + (self._drafter.every_shape() if self._drafter else [])
+        return jobs + [job for part in (self._drafter, self._pooler) if part for job in part.every_shape()]
 
     def _forward(self, shape: ForwardShape) -> None:
         token_ids, tokens = self._inputs.advance(shape.tokens)
@@ -219,10 +233,12 @@ class Runner:
     def _logits(self, stream: Tensor, rows: Tensor | None) -> Tensor:
         return self._bank.logits(self._model, stream, rows) if self._bank else self._model.logits(stream)
 
-    def _trial_step(self) -> Step:
-        """A short request on the padding page that takes the optional paths around the graphs."""
+    def _trial_steps(self) -> Iterator[Step]:
+        """Short requests on the padding page that take the optional paths around the graphs."""
         count = min(2, len(self._hidden))
         sampling = Sampling(repetition_penalty=1.1, logit_bias={0: 1.0}, logprobs=1, prompt_logprobs=1)
-        new = NewRow(0, array("i", [0] * count).tobytes(), count, 0, sampling)
-        swaps = [(0, 0, 0)] if self._sizes.host_pages else []
-        return Step([new], [(0, 0, 0, 0)], rows=[0], counts=[count], samples=[True], swaps=swaps)
+        tokens, swaps = array("i", [0] * count).tobytes(), [(0, 0, 0)] if self._sizes.host_pages else []
+        news = [NewRow(0, tokens, count, 0, sampling)] if self._setup.config.generates else []
+        news += [NewRow(0, tokens, count, 0, Sampling(), pool=Pool(0))] if self._setup.recipe else []
+        for new in news:
+            yield Step([new], [(0, 0, 0, 0)], rows=[0], counts=[count], samples=[not new.pool], swaps=swaps)

@@ -11,6 +11,7 @@ from cypris_workers.layers.costs import Costs
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import Share, stage_layers
+from cypris_workers.pooling.recipe import Recipe
 from cypris_workers.runner.grouping import Grouping, group_layers, lodge_layers
 
 
@@ -27,6 +28,7 @@ class Setup:
     costs: Costs
     extra_tokens: int = 0  # That adapters may add.
     host_groups: list[LayerGroup] | None = None  # The model's, if this is its drafter.
+    recipe: Recipe | None = None  # If it pools.
 
     @property
     def vocabulary(self) -> int:

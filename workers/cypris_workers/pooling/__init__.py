@@ -1,0 +1,1 @@
+"""Vectors in place of tokens: embeddings, and the scores of cross-encoders."""
