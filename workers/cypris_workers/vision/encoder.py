@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from torch import Tensor, nn
 
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.sources import Source
 from cypris_workers.vision.wiring import Json, Names
 
 Keys = TypeVar("Keys", bound=Struct)
@@ -50,7 +51,12 @@ class Encoder(nn.Module, ABC):
 
     @classmethod
     def adjust(cls, image_processor: Json, changes: Json) -> Json:
+        """Applies --mm-processor-kwargs."""
         return image_processor | changes
+
+    def source(self, key: str, shape: tuple[int, ...]) -> Source:
+        """For the parameter of this shape that the checkpoint's tensor `key` fills."""
+        return Source(key, shape)
 
     @abstractmethod
     def forward(self, arrays: Arrays) -> Tensor:

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -15,25 +14,20 @@ from cypris_proto.byte_sizes import show_size
 from cypris_proto.description import Buffer
 from cypris_proto.errors import StartupError
 from cypris_proto.images import ArrayType, ImageInterface
-from cypris_workers.checkpoint.banks import Matched
-from cypris_workers.checkpoint.folder import Folder
-from cypris_workers.checkpoint.sources import changed, unpacked
 from cypris_workers.checkpoint.stored import some, type_name
-from cypris_workers.checkpoint.weights import check_tensors, draw_tensors, load_tensors
-from cypris_workers.layers.parameters import checkpoint_tensors
+from cypris_workers.checkpoint.weights import draw_tensors, load_tensors
 from cypris_workers.layers.placement import Placement
 from cypris_workers.model_loader import ModelLoader
 from cypris_workers.runner.features import features_bytes
 from cypris_workers.runner.memory import MIB, Addition
 from cypris_workers.vision.encoder import Arrays, Encoder, Settings
+from cypris_workers.vision.matching import match_tower
 from cypris_workers.vision.opening import Vision
 from cypris_workers.vision.skeleton import build_encoder, move_buffers
 from cypris_workers.vision.wiring import Json
 
 # Not cuDNN's, which makes a plan for each new shape.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-ALWAYS_UNUSED = (r"\.position_ids$", r"\.inv_freq$")
-EMBEDDED = ".embedded"
 SLACK = 32 * MIB  # Small tensors, and the allocator's rounding.
 KERNELS = 64 * MIB  # Those of torch that a card loads only for a tower.
 WARM_UP_FEATURES = 1024
@@ -52,9 +46,10 @@ class LoadedTower:
         kind = getattr(importlib.import_module(f"cypris_workers.vision.encoders.{module}"), name)
         image_processor = _adjusted(kind, vision.image_processor, base.options.mm_processor_kwargs or {})
         settings = Settings(base.checkpoint.config, image_processor, vision.processor, base.config.hidden)
+        table = base.tables.get(base.whole.model.embedding_name)
         with _blaming_tower():
             self._encoder = build_encoder(kind, settings)
-            self._weights = self._match(vision, vision.folder, base) if vision.folder else None
+            self._weights = match_tower(self._encoder, vision.wiring, vision.folder, table) if vision.folder else None
         self._placement = Placement(self._encoder, [], self._dtype, 0)
         most, element = min(self._encoder.most_features, longest_prompt), self._dtype.itemsize
         self.interface = ImageInterface(
@@ -72,8 +67,8 @@ class LoadedTower:
         self.scratch_bytes = self._encoder.scratch_bytes(most, element) + arrays + results + SLACK
         self._lines = features_bytes(self.interface, base.setup)
         if base.peers.rank == 0:
-            size, tokens = show_size(self._placement.device_bytes), f"{most} tokens"
-            log.info("Vision tower: %s in %s. An image takes up to %s.", size, self.interface.dtype, tokens)
+            size = show_size(self._placement.device_bytes)
+            log.info("Vision tower: %s of %s. An image takes up to %d tokens.", size, self.interface.dtype, most)
 
     def needs(self) -> Addition:
         buffers = sum(buffer.nbytes for buffer in self._encoder.buffers())
@@ -110,29 +105,6 @@ class LoadedTower:
                 return self._encoder.forward(arrays)
         finally:
             torch.set_num_threads(threads)
-
-    def _match(self, vision: Vision, folder: Folder, base: ModelLoader) -> Matched:
-        """A tensor for each parameter. Quantized ones are unpacked as they are read."""
-        encoder, own = self._encoder, [key for key in folder.stored if vision.wiring.is_of_tower(key)]
-        shapes = {name: tuple(cast(Tensor, target).shape) for name, target in checkpoint_tensors(encoder)}
-        layers = {_plain(key).rpartition(".")[0]: key.rpartition(".")[0] for key in own}
-        spelled, keys = {_plain(key): key for key in own}, {}
-        for name in shapes.keys() - {EMBEDDED}:
-            layer, _, kind = (plain := _plain(name)).rpartition(".")
-            keys[name] = spelled.get(plain) or (f"{layers[layer]}.{kind}" if layers.get(layer) else plain)
-        needed = {key: shapes[name] for name, key in keys.items()}
-        found = folder.weights_among(own, needed)
-        unused = re.compile("|".join(ALWAYS_UNUSED + encoder.UNUSED))
-        check_tensors(needed, {key: each for key, each in found.items() if key in needed or not unused.search(key)})
-        weights: Matched = {name: unpacked(found[key]) for name, key in keys.items()}
-        if tokens := encoder.embedded_tokens:
-            table = base.tables[base.whole.model.embedding_name]
-            weights[EMBEDDED] = changed("", (), shapes[EMBEDDED], lambda rows: rows[tokens]).take(table)  # type: ignore[arg-type]
-        return weights
-
-
-def _plain(name: str) -> str:
-    return name.lstrip(".").removeprefix("model.").replace(".vision_model.", ".")
 
 
 def _adjusted(kind: type[Encoder], image_processor: Json, changes: Json) -> Json:

@@ -47,7 +47,7 @@ class Assumed:
         method, stored = choose_method(settings), {}
         dtype = self._dtype(is_quantized=method is not None)
         for name, shape in shapes.items():
-            if name == HEAD and self.config.get("tie_word_embeddings"):
+            if name.endswith(HEAD) and self.config.get("tie_word_embeddings"):
                 continue
             module, _, kind = name.rpartition(".")
             parts = stack_parts(settings, kind, shape) if len(shape) == 3 else None

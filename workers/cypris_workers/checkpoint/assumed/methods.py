@@ -118,7 +118,7 @@ def _gptq(layer: Layer, dtype: torch.dtype) -> Parts:
     keys = _read(settings, Gptq)
     chosen = [name for names in keys.modules_in_block_to_quantize or [] for name in names]
     is_chosen = _is_projection(layer) and (not chosen or _is_among(layer, chosen))
-    if pattern.startswith("-:") or not (is_chosen or (layer.name == "lm_head" and keys.lm_head)):
+    if pattern.startswith("-:") or not (is_chosen or (layer.name.endswith("lm_head") and keys.lm_head)):
         return None
     scales = filled((keys.groups(layer), layer.rows), torch.float16)
     if settings.get("is_marlin_format") or "marlin" in map(settings.get, ("quant_method", "checkpoint_format")):
@@ -150,7 +150,7 @@ def _awq(layer: Layer, dtype: torch.dtype) -> Parts:
 def _compressed_tensors(layer: Layer, dtype: torch.dtype) -> Parts:
     scheme = {name: value for name, value in find_scheme(layer).items() if value is not None}
     keys = _read({**layer.settings, **scheme}, Compressed)
-    is_ignored = any(name == layer.name or matches_pattern(name, layer.name) for name in keys.ignore or [])
+    is_ignored = any(_is_same(name, layer.name) or matches_pattern(name, layer.name) for name in keys.ignore or [])
     if not (weights := keys.weights) or is_ignored or keys.format == "dense":
         return None
     grid = _grid(layer, weights.block_structure or (1, weights.group(layer)))
@@ -218,6 +218,11 @@ def _read(settings: Settings, keys: type[Keys]) -> Keys:
 
 def _is_projection(layer: Layer) -> bool:
     return not layer.name.endswith(ENDS)
+
+
+def _is_same(listed: str, name: str) -> bool:
+    """Beside a vision tower, the head has had several prefixes."""
+    return listed == name or (listed.endswith("lm_head") and name.endswith("lm_head"))
 
 
 def _is_among(layer: Layer, modules: list[str]) -> bool:

@@ -5,6 +5,7 @@ and hold the MLP's activations for all patches at once.
 """
 
 import math
+import re
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -13,9 +14,10 @@ import torch
 import transformers
 from msgspec import Struct
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
+from torch.nn.functional import linear, pad, rms_norm, scaled_dot_product_attention
 from transformers.initialization import no_init_weights
 
+from cypris_workers.checkpoint.sources import Source, changed
 from cypris_workers.vision.encoder import PATCHES_AT_ONCE, Arrays, Encoder, Settings, Size, layer_bytes
 from cypris_workers.vision.encoders.tiled import config_of
 from cypris_workers.vision.wiring import Json, Names, section
@@ -23,6 +25,8 @@ from cypris_workers.vision.wiring import Json, Names, section
 Groups = list[tuple[int, int]]  # Runs of equal windows: how many, and the patches of each.
 
 EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+ALIGNED_LANES = 8
+NEURONS = re.compile(r"(gate|up)_proj\.\w+|down_proj\.weight")  # The tensors that have an axis of them.
 WIDEST_RATIO = 200  # The processor refuses narrower images.
 
 
@@ -41,7 +45,7 @@ class Qwen2Vl(Encoder):
         for name in self.MODEL.split("."):
             kind = getattr(kind, name)
         own = section(settings.config, "vision_config") | {"model_type": kind.config_class.model_type}
-        self.config = config = config_of(kind, own)
+        self.config = config = self.widened(config_of(kind, own))
         with no_init_weights():
             self.visual = kind(config)
         self._merge, self._heads = config.spatial_merge_size, config.num_heads
@@ -63,6 +67,9 @@ class Qwen2Vl(Encoder):
             size = keys["size"] if isinstance(keys.get("size"), dict) else {}
             area = {key: keys.get(key) or size.get(edge) or size.get(key) or area[key] for key, edge in EDGES.items()}
         return image_processor | changes | area | {"size": {edge: area[key] for key, edge in EDGES.items()}}
+
+    def widened(self, config: Any) -> Any:
+        return config
 
     def window(self) -> int:
         """Its side, in cells. A cell is the square of patches that becomes one feature."""
@@ -116,6 +123,19 @@ class Qwen2Vl(Encoder):
 class Qwen25Vl(Qwen2Vl):
     MODEL: ClassVar[str] = "qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel"
 
+    def widened(self, config: Any) -> Any:
+        """The published MLPs have 3420 neurons. cuBLAS's fast kernels need aligned rows, so idle neurons follow."""
+        self._stored_neurons = config.intermediate_size
+        config.intermediate_size += -config.intermediate_size % ALIGNED_LANES
+        return config
+
+    def source(self, key: str, shape: tuple[int, ...]) -> Source:
+        if not (match := NEURONS.search(key)):
+            return Source(key, shape)
+        axis, idle = int(match[0] == "down_proj.weight"), self.config.intermediate_size - self._stored_neurons
+        stored = (*shape[:axis], self._stored_neurons, *shape[axis + 1 :])
+        return changed(key, stored, shape, lambda tensor: pad(tensor.movedim(axis, -1), (0, idle)).movedim(-1, axis))
+
     def window(self) -> int:
         return int(self.config.window_size // self._merge // self.config.patch_size)
 
@@ -127,7 +147,7 @@ class Qwen25Vl(Qwen2Vl):
 
 
 def _arrange(rows: int, columns: int, merge: int, window: int) -> tuple[Any, Any, Groups]:
-    """The cells by window, and the windows by size, of which there are at most four. Also each patch's row and column."""
+    """The cells by window, and the windows by size, of which there are at most four. Then the patches' places."""
     row, column = np.divmod(np.arange(rows * columns), columns)
     windows = row // window * columns + column // window
     sizes = np.bincount(windows)[windows]
