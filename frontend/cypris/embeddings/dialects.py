@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import msgspec
 
 from cypris.embeddings.request import check_count
 from cypris.embeddings.run import PoolingRun
 from cypris.embeddings.schema import EmbeddingBody, RerankBody, ScoreBody, text_of
-from cypris.embeddings.vectors import embeddings, scores
+from cypris.embeddings.vectors import embedding, scores
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
 from cypris.http.body import decode_fields, parse
@@ -74,11 +73,12 @@ def prepare(body: Body, engine: EngineClient, model: ServedModel) -> Order:
 
 def _embedded(as_base64: bool, run: PoolingRun) -> Json:
     """Numbers are encoded row by row, since the encoder holds the GIL."""
-    rows: Any = (
-        base64.b64encode(values).decode() if as_base64 else msgspec.Raw(msgspec.json.encode(values.tolist()))
-        for values in embeddings(run)
-    )
-    return {"data": [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]}
+    data = []
+    for index in range(len(run.vectors)):
+        values = embedding(run, index)
+        row = base64.b64encode(values).decode() if as_base64 else msgspec.Raw(msgspec.json.encode(values.tolist()))
+        data.append({"object": "embedding", "index": index, "embedding": row})
+    return {"data": data}
 
 
 def _scored(run: PoolingRun) -> Json:

@@ -2,20 +2,19 @@
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from operator import mul
 
 from cypris.embeddings.run import PoolingRun
+from cypris_proto.pooling import ScoreActivation
 
 Score = float | list[float]  # A list, from a classifier with several labels.
 
 
-def embeddings(run: PoolingRun) -> Iterator["array[float]"]:
-    dimensions, was_normalized = run.request.dimensions or run.pooling.width, run.pooling.normalized
-    normalizes = dimensions < run.pooling.width if was_normalized else run.request.normalize
-    for vector in run.vectors:
-        values = array("f", vector)[:dimensions]
-        yield array("f", _unit(values)) if normalizes else values
+def embedding(run: PoolingRun, index: int) -> "array[float]":
+    values, pooling = array("f", run.vectors[index])[: run.request.dimensions], run.pooling
+    normalizes = len(values) < pooling.width if pooling.normalized else run.request.normalize
+    return array("f", _unit(values)) if normalizes else values
 
 
 def scores(run: PoolingRun) -> list[Score]:
@@ -37,7 +36,7 @@ def _cosine(one: Sequence[float], other: Sequence[float]) -> float:
     return float(sum(map(mul, one, other))) / (math.hypot(*one) * math.hypot(*other) or 1.0)
 
 
-def _activate(logits: Sequence[float], activation: str) -> list[float]:
+def _activate(logits: Sequence[float], activation: ScoreActivation) -> list[float]:
     if activation == "sigmoid":
         return [math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit))) for logit in logits]
     if activation == "softmax":

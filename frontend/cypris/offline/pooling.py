@@ -3,16 +3,16 @@
 import itertools
 import logging
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from cypris.embeddings.request import PoolingRequest, Text
+from cypris.embeddings.request import Text
 from cypris.embeddings.run import PoolingRun
 from cypris.embeddings.schema import EmbeddingSettings, ScoreSettings
 from cypris.embeddings.tokenizing import Prompt
-from cypris.embeddings.vectors import Score, embeddings, scores
+from cypris.embeddings.vectors import Score, embedding, scores
 from cypris.errors import ApiError, BadRequestError
 from cypris.http.body import Body
 from cypris.offline.adapters import Adapters, Wish
@@ -94,11 +94,13 @@ class Pooler:
         self, model: ServedModel, prompts: list[Any], params: Params, keywords: dict[str, Any], shown: bool
     ) -> list[EmbeddingRequestOutput]:
         request = _settings(params, keywords, EmbeddingSettings).embed("prompts", _texts("prompts", prompts))
-        run, facts = self._run(model, request, shown)
-        return [
-            EmbeddingRequestOutput(next(self._ids), EmbeddingOutput(values.tolist()), *own)
-            for values, own in zip(embeddings(run), facts, strict=True)
-        ]
+        run, outputs = PoolingRun(self._engine.client, model, request), {}
+
+        def convert(index: int) -> None:
+            outputs[index] = EmbeddingOutput(embedding(run, index).tolist())
+
+        facts = self._run(run, shown, convert)
+        return [EmbeddingRequestOutput(next(self._ids), outputs[index], *own) for index, own in enumerate(facts)]
 
     def score(
         self, model: ServedModel, sides: list[list[Any]], params: Params, keywords: dict[str, Any], shown: bool
@@ -107,25 +109,26 @@ class Pooler:
         queries, texts = map(_texts, names, sides)
         apart = bool(pooling and pooling.task == "embed")
         request = _settings(params, keywords, ScoreSettings).score(names, queries, texts, apart)
-        run, facts = self._run(model, request, shown)
+        facts = self._run(run := PoolingRun(self._engine.client, model, request), shown)
         return [
             ScoringRequestOutput(next(self._ids), ScoringOutput(score), *own)
             for score, own in zip(scores(run), facts[run.first_text :], strict=True)
         ]
 
-    def _run(self, model: ServedModel, request: PoolingRequest, shown: bool) -> tuple[PoolingRun, list[Facts]]:
+    def _run(self, run: PoolingRun, shown: bool, convert: Callable[[int], None] = lambda _: None) -> list[Facts]:
+        """`convert` gets the index of each vector as it comes, while the engine works on the next."""
         facts: dict[int, Facts] = {}
 
         def note(index: int, prompt: Prompt, output: Output) -> None:
             facts[index] = prompt.tokens, output.cached_tokens, prompt.is_cut
+            convert(index)
             progress.done += 1
 
-        run = PoolingRun(self._engine.client, model, request)
         with Progress(len(run.vectors), "prompts", shown=shown) as progress:
             self._engine.run(run.run(note), progress.draw)
-        if run.truncated and not request.truncate:
+        if run.truncated and not run.request.truncate:
             log.warning("%d of %d prompts were too long, and were cut: see `truncated`.", run.truncated, len(facts))
-        return run, [facts[index] for index in range(len(facts))]
+        return [facts[index] for index in range(len(facts))]
 
 
 def _settings(params: Params, keywords: dict[str, Any], kind: type[Body]) -> Body:
