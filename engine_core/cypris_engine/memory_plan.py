@@ -41,7 +41,8 @@ def plan_sizes(engine: EngineConfig, parallel: ParallelConfig, model: ModelDescr
 
 
 def make_plan(engine: EngineConfig, parallel: ParallelConfig, model: ModelDescription) -> Plan:
-    budget, wanted = Budget(engine, model), _wanted_length(engine, model)
+    budget = Budget(engine, model)
+    wanted = _wanted_length(budget)
     longest = budget.longest(wanted)
     if longest is None and not engine.max_model_len:
         wanted = min(wanted, USEFUL_LENGTH)
@@ -74,14 +75,21 @@ def make_plan(engine: EngineConfig, parallel: ParallelConfig, model: ModelDescri
     )
 
 
-def _wanted_length(engine: EngineConfig, model: ModelDescription) -> int:
-    wanted = engine.max_model_len or model.default_length
-    if wanted > model.longest_length:
+def _wanted_length(budget: Budget) -> int:
+    given, model = budget.engine.max_model_len, budget.model
+    if (wanted := given or model.default_length) > model.longest_length:
         raise StartupError(
             f"--max-model-len {wanted} is beyond the {model.longest_length} positions that this model reaches: "
-            "lower it, or extend the model with --rope-scaling"
+            f"lower it{'' if budget.is_encoder else ', or extend the model with --rope-scaling'}"
         )
-    return wanted
+    if not budget.is_encoder or wanted <= budget.step_tokens:
+        return wanted
+    if given:
+        raise StartupError(
+            f"--max-model-len {given} is more than --max-num-batched-tokens {budget.step_tokens}, "
+            "but an encoder reads a whole prompt in one step"
+        )
+    return budget.step_tokens
 
 
 def _rank_plans(budget: Budget, length: int, pages: int, host_pages: int) -> list[RankPlan]:
@@ -160,7 +168,9 @@ def _cache_notes(budget: Budget, length: int, pages: int) -> list[str]:
     if policies.state_pages:
         state = show_size(policies.state_pages * budget.widest_page)
         notes.append(f"Each running request keeps {state} of recurrent state in the KV cache. With it, {context}.")
-    if not policies.reuses_prefixes and budget.engine.enable_prefix_caching:
+    if budget.is_encoder:
+        notes.append("An encoder caches nothing: its KV cache serves only the steps under way, one layer at a time.")
+    elif not policies.reuses_prefixes and budget.engine.enable_prefix_caching:
         notes.append("Prefix caching is off: recurrent layers keep no state for earlier positions.")
     return notes
 
@@ -169,6 +179,9 @@ def _length_notes(budget: Budget) -> list[str]:
     model = budget.model
     if budget.engine.max_model_len:
         return []
+    if budget.is_encoder and budget.step_tokens < model.default_length:
+        step = f"The context is the {budget.step_tokens} tokens of a step, since an encoder reads a prompt whole."
+        return [f"{step} The model's own is {model.default_length}."]
     note = f"The context is the model's {model.default_length} tokens."
     if model.default_length < model.longest_length:
         note += f" Its RoPE scaling allows --max-model-len {model.longest_length}."
@@ -180,9 +193,8 @@ def _warnings(budget: Budget, length: int, wanted: int, host_pages: int) -> list
     if length < wanted:
         warnings.append(f"The context is {length} tokens, the longest that fits. The model's own is {wanted}.")
     if budget.engine.swap_space and not budget.policies.reuses_prefixes:
-        warnings.append(
-            "Ignoring --swap-space: it extends the prefix cache, which a model with recurrent layers lacks."
-        )
+        kind = "an encoder" if budget.is_encoder else "a model with recurrent layers"
+        warnings.append(f"Ignoring --swap-space: it extends the prefix cache, which {kind} lacks.")
     if host_pages < budget.wanted_host_pages():
         warnings.append(
             f"--swap-space {budget.engine.swap_space:g} is more than the host can spare: "

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -6,21 +8,33 @@ from cypris_kernels.attention import paged_attention_triton, reference, work
 from cypris_kernels.attention.reference import paged_attention_reference
 from cypris_kernels.cpu.layer import paged_attention_cpu
 from tests.support.compare import assert_lines_close
-from tests.support.paged import FLOAT8S, check_every_float8, paged_step
+from tests.support.paged import FLOAT8S, check_every_float8, paged_step, with_spans
 
 SCALE = 0.3
 MIXED = [(1, 1), (1, 300), (70, 70), (1, 64), (2, 130), (45, 200), (1, 65)]
+# Whole prompts; spans that lie within a tile, cross several, touch and end a run; and rows without any.
+SPANNED = {
+    (150, 150): [(0, 150)],
+    (1, 1): [(0, 1)],
+    (7, 7): [(0, 7)],
+    (140, 300): [(163, 168), (168, 260), (290, 300)],
+    (1, 90): [],
+    (20, 64): [],
+}
 
 
-def textbook(step, sequences, soft_cap, sinks):
+def textbook(step, sequences, soft_cap, sinks, spans=None, ahead=None):
     """Dense attention in float64, which knows nothing of pages."""
     outputs = []
     runs = step.queries.double().split([count for count, _ in sequences])
-    for queries, context in zip(runs, step.contexts, strict=True):
+    for queries, context, own in zip(runs, step.contexts, spans or [[]] * len(runs), strict=True):
         keys, values = context.repeat_interleave(queries.shape[1] // context.shape[2], dim=2)
         values = values[..., : step.cache.values.shape[3]]
         distance = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
-        hidden = (distance < 0) | (distance >= (step.cache.window or len(keys)))
+        hidden, cached = distance < 0, len(keys) - len(queries)
+        for start, end in own:
+            hidden[start - cached : end - cached, start:end] = False
+        hidden |= (distance >= (step.cache.window or len(keys))) | (-distance > (ahead or len(keys)))
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * SCALE
         weights = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores).masked_fill(hidden, -torch.inf).exp()
         mass = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
@@ -28,10 +42,15 @@ def textbook(step, sequences, soft_cap, sinks):
     return torch.cat(outputs)
 
 
-def check(sequences, *shape, soft_cap=None, sinks=False, **options):
+def check(sequences, *shape, soft_cap=None, sinks=False, spans=None, ahead=None, **options):
+    """In its span, a token sees at most so many positions `ahead`."""
     step = paged_step(sequences, *shape, **options)
+    step = with_spans(step, spans) if spans else step
+    if ahead:
+        step.tokens = replace(step.tokens, reaches=step.tokens.reaches.minimum(step.tokens.positions + ahead))
     sinks = (4 + 2 * torch.randn(shape[0])).to(step.queries.dtype) if sinks else None
-    expected, arguments = textbook(step, sequences, soft_cap, sinks), (step.queries, SCALE, step.tokens, step.cache)
+    expected = textbook(step, sequences, soft_cap, sinks, spans, ahead)
+    arguments = step.queries, SCALE, step.tokens, step.cache
     assert_lines_close(paged_attention_reference(*arguments, soft_cap, sinks), expected)
     assert_lines_close(paged_attention_triton(*arguments, step.work, soft_cap, sinks), expected)
     if cpu.takes(step.queries):
@@ -70,6 +89,24 @@ def test_sliding_window_never_reads_what_lies_before_it(window, page_size, half)
 )
 def test_soft_cap_and_sinks(heads, kv_heads, head_size, options, half, any_card):
     check([(1, 1), (1, 600), (12, 12), (5, 200)], heads, kv_heads, head_size, half, page_size=64, **options)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "options"),
+    [
+        (2, 2, 32, {}),
+        (1, 1, 64, {"window": 41, "ahead": 40}),
+        pytest.param(4, 1, 128, {"page_size": 64}, marks=pytest.mark.slow),
+        pytest.param(3, 1, 80, {"window": 24, "soft_cap": 5.0, "sinks": True}, marks=pytest.mark.slow),
+        pytest.param(2, 1, 256, {"window": 100, "page_size": 64}, marks=pytest.mark.slow),
+        pytest.param(2, 1, 64, {"float8": torch.float8_e4m3fn, "page_size": 64}, marks=pytest.mark.slow),
+        pytest.param(2, 1, 32, {"float8": torch.float8_e5m2, "window": 70}, marks=pytest.mark.slow),
+        pytest.param(2, 1, 56, {"rotary": 8}, marks=pytest.mark.slow),
+    ],
+)
+def test_tokens_see_to_the_end_of_their_spans(heads, kv_heads, head_size, options, half, any_card, monkeypatch):
+    monkeypatch.setattr(reference, "MASK_ELEMENTS", 20000)  # Its pieces then end within spans.
+    check(list(SPANNED), heads, kv_heads, head_size, half, spans=list(SPANNED.values()), **options)
 
 
 def test_a_sink_counts_once_however_many_parts_there_are(monkeypatch):

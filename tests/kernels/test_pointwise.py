@@ -3,11 +3,17 @@ import torch
 from transformers.activations import ACT2FN
 
 from cypris_kernels.activation import ACTIVATIONS, activate_reference, activate_triton
-from cypris_kernels.norm import LAYER, RMS, NormStyle, add_norm_reference, add_norm_triton
-from cypris_kernels.rope import rope_and_store_reference, rope_and_store_triton
+from cypris_kernels.norm import LAYER, RMS, NormStyle, add_norm, add_norm_reference, add_norm_triton
+from cypris_kernels.rope import rope_and_store, rope_and_store_reference, rope_and_store_triton
 from tests.support.compare import assert_lines_close
 from tests.support.paged import FLOAT8S
-from tests.support.rope import VARIANTS, check_float8_rounding, check_float8_store, check_rope_and_store
+from tests.support.rope import (
+    VARIANTS,
+    check_angle_lines,
+    check_float8_rounding,
+    check_float8_store,
+    check_rope_and_store,
+)
 
 
 @pytest.mark.parametrize(("width", "style"), [(4096, RMS), (576, RMS), (576, LAYER), (576, NormStyle(plus_one=True))])
@@ -19,6 +25,15 @@ def test_add_norm(width, style, with_update, half, any_card):
     expected = add_norm_reference(expected_stream, update, weight, 10.0, style, bias)
     assert_lines_close(add_norm_triton(stream, update, weight, 10.0, style, bias), expected)
     assert torch.equal(stream, expected_stream)
+
+
+@pytest.mark.parametrize("kernel", [add_norm, add_norm_triton])
+@pytest.mark.parametrize("width", [24, 384, 1024])
+def test_a_norm_may_replace_the_stream(kernel, width, half, any_card):
+    stream, update, (weight, bias, *_) = torch.randn(3, 40, width).to(half)
+    expected = add_norm_reference(stream.clone(), update, weight, 1e-12, LAYER, bias)
+    assert kernel(stream, update, weight, 1e-12, LAYER, bias, stream) is stream
+    assert_lines_close(stream, expected)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -36,6 +51,11 @@ def test_rope_and_store(heads, kv_heads, head_size, variant, half, any_card):
     actual = check_rope_and_store(rope_and_store_triton, range(15, 18), heads, kv_heads, head_size, half, **variant)
     written = actual.abs().sum((0, 2, 4)).nonzero().tolist()
     assert written == [[1, 0], [1, 1], [3, 15], [4, 8]]
+
+
+@pytest.mark.parametrize("kernel", [rope_and_store, rope_and_store_triton, rope_and_store_reference])
+def test_angles_need_not_be_those_of_the_positions(kernel, half, any_card):
+    check_angle_lines(kernel, half)
 
 
 @pytest.mark.parametrize("kernel", [rope_and_store_triton, rope_and_store_reference])

@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -35,6 +36,7 @@ from cypris_kernels.packed.inputs import narrow_triton
 from cypris_kernels.packed.tiles import NARROW_SHAPES, UNPACKING_SHAPES, HopperTile
 from cypris_kernels.paged import Tokens
 from cypris_kernels.paged_lines import move_lines_triton
+from cypris_kernels.pooling import RUN_FIELDS, pool_runs_triton
 from cypris_kernels.rope import HeadNorm, rope_and_store_triton
 from cypris_kernels.sampling.bias import Biases, add_bias_triton
 from cypris_kernels.sampling.chain import run_chains_triton
@@ -51,7 +53,7 @@ from tests.support.experts import random_experts, random_router
 from tests.support.lora import random_slots, selection_of
 from tests.support.mamba import runs_of, scan_inputs, scan_weights, stale_state
 from tests.support.packed import MXFP4, random_packed
-from tests.support.paged import paged_step
+from tests.support.paged import paged_step, with_spans
 from tests.support.rope import VARIANTS, random_head_norm
 
 CARDS = {
@@ -127,6 +129,15 @@ def launch_attention(heads, kv_heads, size, dtype, page_size, window=None, float
     rope_and_store_triton(qkv, torch.empty(9, size), norm, step.tokens, step.cache)
 
 
+def launch_encoder(heads, kv_heads, size, dtype, window=None, float8=None):
+    step = with_spans(paged_step([(2, 2)], heads, kv_heads, size, dtype, 64, window, float8=float8), [[(0, 2)]])
+    tokens, qkv = replace(step.tokens, angle_lines=step.tokens.rows), torch.empty(2, (heads + 2 * kv_heads) * size)
+    rope_and_store_triton(qkv.to(dtype), torch.empty(2, size), None, tokens, step.cache)
+    paged_attention_triton(step.queries, 0.1, tokens, step.cache, step.work)
+    for largest in (False, True):
+        pool_runs_triton(qkv, qkv.to(dtype), torch.empty(1, RUN_FIELDS, dtype=torch.int32), largest)
+
+
 def launch_rope(turning=64, interleaved=False, **norm):
     step, qkv = paged_step([(2, 2)], 8, 2, 64, torch.bfloat16, 64), torch.empty(2, 12 * 64, dtype=torch.bfloat16)
     angles, norm = torch.empty(9, turning) if turning else None, random_head_norm(8, 2, 64, qkv.dtype, **norm)
@@ -180,6 +191,9 @@ def launch_everything():
     launch_attention(4, 2, 128, torch.float32, 64)
     launch_attention(32, 8, 128, half, 64, float8=torch.float8_e4m3fn)
     launch_attention(8, 4, 256, torch.float32, 64, float8=torch.float8_e5m2)
+    launch_encoder(12, 12, 32, torch.float16)
+    launch_encoder(12, 12, 64, torch.float32)
+    launch_encoder(8, 4, 256, half, window=1024, float8=torch.float8_e4m3fn)
     launch_latent_attention(None)
     launch_latent_attention(torch.float8_e4m3fn)
     pages = torch.empty(3, 3, 4096, dtype=torch.int32)

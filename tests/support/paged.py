@@ -1,6 +1,6 @@
 """A scattered, poisoned KV cache with a step over it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -73,6 +73,17 @@ def paged_step(
     contexts = [context.double() * factors for context in contexts]
     cache = PagedKV(memory[0], memory[parts[1], ..., :value_size], table, window, scales)
     return PagedStep(queries, tokens, cache, work, contexts)
+
+
+def with_spans(step, spans):
+    """`spans` has, for each sequence, the ranges of positions whose tokens see one another."""
+    reaches = step.tokens.positions.clone()
+    for row, own in zip(step.tokens.rows.unique_consecutive(), spans, strict=True):
+        for start, end in own:
+            reaches[(step.tokens.rows == row) & (step.tokens.positions >= start) & (step.tokens.positions < end)] = (
+                end - 1
+            )
+    return replace(step, tokens=replace(step.tokens, reaches=reaches))
 
 
 def random_scales(kv_heads):

@@ -40,6 +40,19 @@ def check_rope_and_store(kernel, positions, heads, kv_heads, head_size, dtype, t
     return actual
 
 
+def check_angle_lines(kernel, dtype):
+    """Tokens turn by the lines that they name, as if those were their positions', and are stored by position."""
+    rows, positions, lines = torch.zeros(4).int(), torch.arange(14, 18).int(), torch.tensor([2, 0, 29, 2]).int()
+    qkv, angles, table = torch.randn(4, 7 * 64).to(dtype), torch.randn(30, 48), torch.tensor([[2, 0]]).int()
+    by_position = torch.cat([torch.zeros(14, 48), angles[lines]])
+    actual, expected = torch.zeros(2, 2, 3, 2, 16, 64, dtype=dtype)
+    assert_lines_close(
+        kernel(qkv, angles, None, Tokens(rows, positions, angle_lines=lines), PagedKV(*actual, table)),
+        rope_and_store_reference(qkv, by_position, None, Tokens(rows, positions), PagedKV(*expected, table)),
+    )
+    assert_lines_close(actual, expected)
+
+
 def check_float8_store(kernel, heads, kv_heads, head_size, dtype, float8):
     """Against the float32 cache that the reference writes: each head's keys and values have their own scale."""
     tokens, table = Tokens(torch.zeros(3).int(), torch.arange(15, 18).int()), torch.tensor([[2, 0]]).int()

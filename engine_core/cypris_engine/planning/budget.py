@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cypris_engine.lookahead import MOST_STEPS
 from cypris_engine.policies import Policies
 from cypris_proto.byte_sizes import GIB, parse_size
 from cypris_proto.config import EngineConfig
@@ -35,13 +36,14 @@ class Budget:
         self.devices = _pools(model.ranks, lambda rank: rank.device)
         self.hosts = _pools(model.ranks, lambda rank: rank.host)
         self.widest_page = max(map(self.page_bytes, model.ranks))
+        self.is_encoder = any(group.transient for group in model.layer_groups)
         self.policies = Policies(
             model.layer_groups, self.page_size, self.step_tokens, model.state_pages(self.page_size)
         )
 
     def fits(self, length: int) -> bool:
         enough_pages = self.needed_pages(length) <= self.pages(length) <= self.affordable_pages(length)
-        return enough_pages and not self.overfull_hosts()
+        return enough_pages and not self.overfull_hosts() and not (self.is_encoder and length > self.step_tokens)
 
     def longest(self, wanted: int) -> int | None:
         longest = bisect_right(range(1, wanted + 1), False, key=lambda length: not self.fits(length))
@@ -57,7 +59,16 @@ class Budget:
             pages = min(self.affordable_pages(length), *(space // self._pool_page(pool) for pool in self.devices))
         else:
             pages = self.affordable_pages(length)
-        return min(pages, self.needed_pages(length) if self.engine.single_user_mode else MOST_SLOTS // self.page_size)
+        return min(pages, self.usable_pages(length), MOST_SLOTS // self.page_size)
+
+    def usable_pages(self, length: int) -> int:
+        """An encoder's prompts hold pages only while their steps are under way, and each may leave one part empty."""
+        if self.engine.single_user_mode:
+            return self.needed_pages(length)
+        if not self.is_encoder:
+            return MOST_SLOTS
+        steps = MOST_STEPS + len(self.model.ranks) - 1  # Each further stage of a pipeline has one more.
+        return min(self.rows * self.needed_pages(length), steps * self.needed_pages(self.step_tokens) + self.rows)
 
     def needed_pages(self, length: int) -> int:
         """With these, a request that has the pool to itself reaches that length."""

@@ -25,10 +25,13 @@ def find_remedies(budget: Budget, length: int) -> list[list[str]]:
     found = [changes for field, values in knobs.items() if (changes := _mildest(budget, length, {}, field, values))]
     if all("max_model_len" in changes for changes in found):
         found += [changes for changes in [_combination(budget, length, knobs)] if changes and changes not in found]
-    return [
+    remedies = [
         [word for field, value in changes.items() for word in (f"--{field.replace('_', '-')}", str(value))]
         for changes in found
     ]
+    if budget.model.abilities.images and _without_tower(budget).fits(length):
+        remedies.append(["--language-model-only"])
+    return remedies
 
 
 def estimate_width(budget: Budget, parallel: ParallelConfig, length: int) -> int | None:
@@ -50,11 +53,12 @@ def _knobs(budget: Budget, length: int) -> dict[str, Sequence[Any]]:
     engine, on_card = budget.engine, budget.kind == "cuda"
     shares = [percent / 100 for percent in range(1, 101)] if on_card and not engine.kv_cache_memory else []
     fewer_tokens = (budget.step_tokens - 1) // STEP_TOKENS_STRIDE * STEP_TOKENS_STRIDE
+    least_tokens = length if budget.is_encoder else 1
     return {
         "max_model_len": range(length - 1, SHORTEST_LENGTH - 1, -1) if engine.max_model_len else [],
         "cpu_offload_gb": _offloads(budget) if on_card else [],
         "max_num_seqs": range(budget.rows - 1, 0, -1),
-        "max_num_batched_tokens": range(fewer_tokens, 0, -STEP_TOKENS_STRIDE),
+        "max_num_batched_tokens": range(fewer_tokens, least_tokens - 1, -STEP_TOKENS_STRIDE),
         "kv_cache_dtype": ["fp8"] if engine.kv_cache_dtype == "auto" else [],
         "gpu_memory_utilization": [share for share in shares if share > engine.gpu_memory_utilization],
         **_cache_size(budget, length),
@@ -117,6 +121,14 @@ def _changed(budget: Budget, changes: Changes) -> Budget:
             needs = _offloading(needs, int(changes["cpu_offload_gb"] * GIB))
         ranks.append(replace(rank, memory=needs))
     return Budget(replace(budget.engine, **changes), replace(budget.model, ranks=ranks))
+
+
+def _without_tower(budget: Budget) -> Budget:
+    ranks = []
+    for rank in budget.model.ranks:
+        buffers = {name: buffer for name, buffer in rank.memory.buffers.items() if name != "vision tower"}
+        ranks.append(replace(rank, memory=replace(rank.memory, buffers=buffers)))
+    return Budget(budget.engine, replace(budget.model, ranks=ranks))
 
 
 def _offloading(needs: MemoryNeeds, amount: int) -> MemoryNeeds:
