@@ -94,7 +94,7 @@ def test_a_model_that_needs_the_host_runs_without_graphs(change, tmp_path, monke
     assert not engine.model.is_capturable and "runs without CUDA graphs" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["gemma", "opt", "vaultgemma", "minicpm3"])
+@pytest.mark.parametrize("family", ["opt", "vaultgemma", "minicpm3"])
 def test_a_step_and_its_logits_leave_the_host_alone(family, tmp_path, monkeypatch):
     write_case(tmp_path, family)
     engine, steps = LocalEngine(tmp_path, device="cpu"), []
@@ -155,7 +155,7 @@ def test_offloaded_weights(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("gemma", {"dtype": "bfloat16"}), ("phi", {"dtype": "float32", "kv_cache_dtype": "fp8"})]
+    ("family", "options"), [("vaultgemma", {"dtype": "bfloat16"}), ("phi", {"dtype": "float32", "kv_cache_dtype": "fp8"})]
 )
 def test_narrow_types_stay_close(family, options, tmp_path):
     reference = write_case(tmp_path, family)
@@ -220,9 +220,10 @@ def test_the_text_model_beside_a_vision_tower(tmp_path):
 
 
 def test_the_plan_of_a_published_config(tmp_path):
-    """Gemma 2B, whose head is tied by default."""
-    config = {"model_type": "gemma", "vocab_size": 256000, "hidden_size": 2048, "intermediate_size": 16384}
+    """The sizes of Gemma 2B, in a type whose head is tied by default."""
+    config = {"model_type": "vaultgemma", "vocab_size": 256000, "hidden_size": 2048, "intermediate_size": 16384}
     config |= {"num_hidden_layers": 18, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256}
+    config |= {"layer_types": ["full_attention"] * 18}
     (tmp_path / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
     model = outline(tmp_path).model
     memory = model.ranks[0].memory

@@ -29,6 +29,7 @@ CASES = {
     "llama, heads of 120": ("llama", {"head_dim": 120}),
     "command-r": ("cohere", {"logit_scale": 0.5}),
     "command-r+": ("cohere", {"use_qk_norm": True, "logit_scale": 0.8, "num_attention_heads": 8}),
+    "gemma": ("gemma", {"head_dim": 16, "num_key_value_heads": 1, "hidden_size": 32}),
     "gemma 2": ("gemma2", GEMMA | {"head_dim": 32, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 4.0}),
     "gemma 3": ("gemma3_text", GEMMA | {"num_hidden_layers": 7, "head_dim": 16, "rope_parameters": GEMMA3_ROPE}),
     "gemma 3, heads of 256": ("gemma3_text", GEMMA | {"layer_types": MIXED_LAYERS, "query_pre_attn_scalar": 256}),

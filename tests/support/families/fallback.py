@@ -14,9 +14,8 @@ CASES = {
     "stablelm: a norm for each head": ("stablelm", {"qk_layernorm": True}),
     "glm-4: interleaved rope": ("glm4", NO_PADDING | {"head_dim": 16}),
     "cohere2: no rope in full layers": ("cohere2", WINDOW | {"logit_scale": 0.5}),
-    "gemma: scaled embeddings": ("gemma", {"head_dim": 16, "num_key_value_heads": 1, "hidden_size": 32}),
     "opt: shifted positions": ("opt", {"ffn_dim": 128, "word_embed_proj_dim": 32}),
-    "vaultgemma: soft caps": (
+    "vaultgemma: scaled embeddings and soft caps": (
         "vaultgemma",
         WINDOW | {"head_dim": 16, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 4.0},
     ),

@@ -15,6 +15,8 @@ def experts(count_key, count, chosen, **keys):
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
 GEMMA3_TEXT = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
 GEMMA3_TEXT |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+QWEN_VL = {"architectures": ["Qwen2_5_VLForConditionalGeneration"]}
+QWEN_VL["rope_scaling"] = {"type": "mrope", "mrope_section": [16, 24, 24]}
 GPT2 = {"n_embd": 768, "n_head": 12, "n_layer": 12, "n_positions": 1024, "vocab_size": 50257}
 QWEN2_MOE = experts("num_experts", 60, 4, moe_intermediate_size=1408, shared_expert_intermediate_size=5632)
 QWEN3_MOE = experts("num_experts", 128, 8, moe_intermediate_size=768, head_dim=128)
@@ -31,6 +33,15 @@ MODELS = {
     "Command-R+": (
         *(103_810_674_688, 131072),
         config("Cohere", (256000, 12288, 33792, 64, 96), 8, 8192, use_qk_norm=True, model_max_length=131072),
+    ),
+    "Gemma 2B": (2_506_172_416, 8192, config("Gemma", (256000, 2048, 16384, 18, 8), 1, 8192, hidden_act="gelu")),
+    "Chameleon 7B, without its quantizer": (
+        *(7_013_666_816, 4096),
+        config("Chameleon", (65536, 4096, 11008, 32, 32), 32, 4096, vocabulary_map={"IMGIMGAZ": 4}),
+    ),
+    "Qwen2.5-VL 7B, without its vision tower": (
+        *(7_615_616_512, 128000),
+        config("Qwen2", (152064, 3584, 18944, 28, 28), 4, 128000, **QWEN_VL),
     ),
     "Gemma 2 27B": (27_227_128_320, 8192, config("Gemma2", (256000, 4608, 36864, 46, 32), 16, 8192, head_dim=128)),
     "Gemma 3 4B, without its vision tower": (

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import msgspec
 from msgspec.structs import fields
 
-from cypris_proto.errors import StartupError
 from cypris_workers.models import (
+    chameleon,
     cohere,
     deepseek,
     gemma,
@@ -19,8 +18,9 @@ from cypris_workers.models import (
     persimmon,
     phi3,
     qwen_moe,
+    qwen_vl,
 )
-from cypris_workers.models.family import Family, Native
+from cypris_workers.models.family import Family, Native, read_keys
 from cypris_workers.vision.language import LanguageModel
 from cypris_workers.vision.wiring import architecture_in, find_wiring
 
@@ -31,6 +31,7 @@ NATIVE: tuple[type[Native], ...] = (
     llama.Qwen2,
     llama.Qwen3,
     cohere.Cohere,
+    gemma.Gemma,
     gemma.Gemma2,
     gemma.Gemma3,
     phi3.Phi3,
@@ -44,6 +45,8 @@ NATIVE: tuple[type[Native], ...] = (
     deepseek.DeepseekV2,
     deepseek.DeepseekV3,
     jamba.Jamba,
+    chameleon.Chameleon,
+    qwen_vl.Qwen2Vl,
 )
 _BY_ARCHITECTURE = {name.lower(): family for family in NATIVE for name in family.ARCHITECTURES}
 _BY_MODEL_TYPE = {name: family for family in NATIVE for name in family.MODEL_TYPES}
@@ -75,8 +78,4 @@ def _read_own(raw: dict[str, Any], quietly: bool) -> Family:
         from cypris_workers.models.fallback import Fallback  # It imports transformers, which takes seconds.
 
         return Fallback(raw, name, quietly=quietly)
-    family = by_type or by_name  # Like transformers, go by model_type where the two disagree.
-    try:
-        return msgspec.convert(family.keys_in(raw), family, strict=False)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"config.json is not that of a {family.ARCHITECTURES[0]}: {error}") from None
+    return read_keys(by_type or by_name, raw)  # Like transformers, go by model_type where the two disagree.

@@ -1,4 +1,4 @@
-"""Gemma 2, and the text model of Gemma 3: a norm on both sides of each block, and windows in most layers."""
+"""Gemma. From the second on, it has a norm on both sides of each block, and windows in most layers."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -37,29 +37,55 @@ class SandwichLayer(Layer):
         return [self.self_attn], [self.mlp]
 
 
-class Gemma2(Native, kw_only=True):
-    ARCHITECTURES: ClassVar[Names] = ("Gemma2ForCausalLM",)
-    MODEL_TYPES: ClassVar[Names] = ("gemma2",)
+class Gemma(Native, kw_only=True):
+    ARCHITECTURES: ClassVar[Names] = ("GemmaForCausalLM",)
+    MODEL_TYPES: ClassVar[Names] = ("gemma",)
 
     vocab_size: Size = 256000
-    num_attention_heads: Size = 8
-    num_key_value_heads: Size | None = 4
+    num_attention_heads: Size = 16
+    num_key_value_heads: Size | None = 16
     head_dim: Size | None = 256
-    hidden_act: str = msgspec.field(default="gelu_pytorch_tanh", name="hidden_activation")
+    hidden_act: str = "gelu_pytorch_tanh"
     max_position_embeddings: Size = 8192
     tie_word_embeddings: bool = True
     attention_bias: bool = False
+    use_bidirectional_attention: bool | None = None
+
+    @classmethod
+    def keys_in(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """The first releases say gelu, and mean its approximation."""
+        return raw | ({"hidden_act": "gelu_pytorch_tanh"} if raw.get("hidden_act") == "gelu" else {})
+
+    def decoder(self, options: ModelConfig) -> DecoderConfig:
+        if self.use_bidirectional_attention:
+            raise StartupError("config.json has use_bidirectional_attention: this model embeds, and does not generate")
+        return super().decoder(options)
+
+    def ends(self) -> Ends:
+        return Ends(embedding_scale=self.hidden_size**0.5)
+
+    def attention(self, config: DecoderConfig, index: int) -> Attention:
+        return Attention(config, index, qkv_bias=self.attention_bias, output_bias=self.attention_bias)
+
+    def norm(self, *shape: int) -> Norm:
+        return Norm(shape or (self.hidden_size,), self.rms_norm_eps, NormStyle(plus_one=True))
+
+
+class Gemma2(Gemma, kw_only=True):
+    ARCHITECTURES: ClassVar[Names] = ("Gemma2ForCausalLM",)
+    MODEL_TYPES: ClassVar[Names] = ("gemma2",)
+
+    num_attention_heads: Size = 8
+    num_key_value_heads: Size | None = 4
+    hidden_act: str = msgspec.field(default="gelu_pytorch_tanh", name="hidden_activation")
     query_pre_attn_scalar: Amount = 256
     sliding_window: Size | None = 4096
     sliding_window_pattern: Size = 2  # The last of each so many layers sees everything.
     layer_types: list[str] | None = None
     attn_logit_softcapping: Amount | None = 50.0
     final_logit_softcapping: Amount | None = 30.0
-    use_bidirectional_attention: bool | None = None
 
     def decoder(self, options: ModelConfig) -> DecoderConfig:
-        if self.use_bidirectional_attention:
-            raise StartupError("config.json has use_bidirectional_attention: this model embeds, and does not generate")
         return replace(super().decoder(options), overflows_float16=True)
 
     def windows(self) -> list[int | None]:
@@ -69,7 +95,7 @@ class Gemma2(Native, kw_only=True):
         return [self.sliding_window if number % self.sliding_window_pattern else None for number in numbers]
 
     def ends(self) -> Ends:
-        return Ends(embedding_scale=self.hidden_size**0.5, logit_cap=self.final_logit_softcapping)
+        return replace(super().ends(), logit_cap=self.final_logit_softcapping)
 
     def layer(self, config: DecoderConfig, index: int) -> Layer:
         return SandwichLayer(self.attention(config, index), self.mlp(), self.norm)
@@ -85,13 +111,10 @@ class Gemma2(Native, kw_only=True):
             soft_cap=self.attn_logit_softcapping,
         )
 
-    def norm(self, *shape: int) -> Norm:
-        return Norm(shape or (self.hidden_size,), self.rms_norm_eps, NormStyle(plus_one=True))
-
 
 class Gemma3(Gemma2, kw_only=True):
-    ARCHITECTURES: ClassVar[Names] = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
-    MODEL_TYPES: ClassVar[Names] = ("gemma3_text", "gemma3")
+    ARCHITECTURES: ClassVar[Names] = ("Gemma3ForCausalLM",)
+    MODEL_TYPES: ClassVar[Names] = ("gemma3_text",)
 
     vocab_size: Size = 262208
     max_position_embeddings: Size = 131072
@@ -104,8 +127,6 @@ class Gemma3(Gemma2, kw_only=True):
 
     @classmethod
     def keys_in(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(text := raw.get("text_config"), dict):
-            raw = raw | text | {"dtype": raw.get("dtype") or text.get("dtype")}
         if not isinstance(by_type := raw.get("rope_parameters"), dict):
             return raw
         full, sliding = by_type.get("full_attention"), by_type.get("sliding_attention")
@@ -128,7 +149,7 @@ class Gemma3(Gemma2, kw_only=True):
         )
 
     def source(self, name: str, shape: tuple[int, ...], stored: Collection[str]) -> Source:
-        """Beside a vision tower, the text model has had two prefixes."""
+        """A checkpoint whose config.json was cut down to the text model may keep its prefix, and its tower."""
         if "language_model.model.norm.weight" in stored:
             return Source(f"language_model.{name}", shape)
         if "model.language_model.norm.weight" in stored:
