@@ -45,6 +45,7 @@ class Encoder(nn.Module, ABC):
     ADJUSTABLE: ClassVar[Names] = ()  # Keys for --mm-processor-kwargs, besides those that the checkpoint's file has.
     UNUSED: ClassVar[Names] = ()  # Patterns of tensors that checkpoints may have, and that fill nothing.
     EXACT: ClassVar[Names] = ()  # Patterns of parameters that stay float32.
+    OVERFLOWS_FLOAT16: ClassVar[bool] = False
 
     most_features: int  # Of one image.
     embedded_tokens: list[int] | None = None  # Whose rows of the language model's embedding fill `embedded`.

@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from cypris_proto.config import ModelConfig
-from cypris_workers.checkpoint.sources import Source
+from cypris_workers.checkpoint.sources import Source, changed
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.models.family import Family
-from cypris_workers.vision.wiring import Json, Wiring, section
+from cypris_workers.vision.wiring import Json, Wiring, architecture_in, section
 
 # How checkpoints begin its tensors' names, and how it would on its own. The first that fits counts.
 PREFIXES = {
@@ -31,7 +31,9 @@ class LanguageModel:
         self._prefixes: dict[str, str] = {}  # The checkpoint's, by the first word of the model's own names.
 
     def decoder(self, options: ModelConfig) -> DecoderConfig:
-        config = replace(self.family.decoder(options), architecture=self._wiring.architectures[0])
+        name = architecture_in(self._raw) or self._wiring.architectures[0]
+        config = replace(self.family.decoder(options), architecture=name)
+        self._hidden = config.hidden
         if options.language_model_only or not self._wiring.whole_span:
             return config
         return replace(config, looks_ahead=True, least_step_tokens=self._longest_span())
@@ -45,6 +47,9 @@ class LanguageModel:
             self._stored, self._own_names = stored, keys
             self._prefixes = {own.partition(".")[0]: _prefix_of(key) for own, key in keys.items()}
         source = self.family.source(name, shape, self._own_names)
+        if source.name == "lm_head.bias" and stored and source.name not in self._own_names:
+            # transformers gives such a model a head without one, whatever its language model has.
+            source = changed("lm_head.weight", (*shape, self._hidden), shape, lambda head: head.new_zeros(shape))
         prefix = self._prefixes.get(source.name.partition(".")[0], self._wiring.prefix)
         if not source.name.startswith(PREFIXES[prefix]):
             return source

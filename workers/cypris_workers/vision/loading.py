@@ -41,9 +41,9 @@ class LoadedTower:
 
     def __init__(self, vision: Vision, base: ModelLoader, longest_prompt: int) -> None:
         self._device, self._seed = base.device, base.options.seed or 0
-        self._dtype, self._threads = _choose_dtype(base.dtype, base.device), torch.get_num_threads()
         module, _, name = vision.wiring.encoder.partition(".")
         kind = getattr(importlib.import_module(f"cypris_workers.vision.encoders.{module}"), name)
+        self._dtype, self._threads = _choose_dtype(kind, base), torch.get_num_threads()
         image_processor = _adjusted(kind, vision.image_processor, base.options.mm_processor_kwargs or {})
         settings = Settings(base.checkpoint.config, image_processor, vision.processor, base.config.hidden)
         table = base.tables.get(base.whole.model.embedding_name)
@@ -92,19 +92,23 @@ class LoadedTower:
 
     def sample(self, features: int) -> Arrays:
         """A blank image of about so many."""
-        return {
-            name: array.to(self._device, self._dtype if array.is_floating_point() else None)
-            for name, array in self._encoder.sample(features).items()
-        }
+        return self._own(self._encoder.sample(features))
 
     def encode(self, arrays: Arrays) -> Tensor:
         threads = torch.get_num_threads()  # Between images, a worker leaves torch only one.
         torch.set_num_threads(self._threads if self._device.type == "cpu" else threads)
         try:
             with torch.no_grad(), sdpa_kernel(ATTENTION):
-                return self._encoder.forward(arrays)
+                return self._encoder.forward(self._own(arrays))
         finally:
             torch.set_num_threads(threads)
+
+    def _own(self, arrays: Arrays) -> Arrays:
+        """Frontends go by the first rank's type, and another machine's CPU may call for another."""
+        return {
+            name: array.to(self._device, self._dtype if array.is_floating_point() else None)
+            for name, array in arrays.items()
+        }
 
 
 def _adjusted(kind: type[Encoder], image_processor: Json, changes: Json) -> Json:
@@ -117,9 +121,11 @@ def _adjusted(kind: type[Encoder], image_processor: Json, changes: Json) -> Json
     return kind.adjust(image_processor, changes)
 
 
-def _choose_dtype(own: torch.dtype, device: torch.device) -> torch.dtype:
+def _choose_dtype(kind: type[Encoder], base: ModelLoader) -> torch.dtype:
     """On a CPU without instructions for 16 bits, torch multiplies them several times more slowly than float32."""
-    is_fast = device.type == "cuda" or (own == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    overflows = base.dtype == torch.float16 and kind.OVERFLOWS_FLOAT16 and base.options.dtype == "auto"
+    own = torch.bfloat16 if overflows else base.dtype
+    is_fast = base.device.type == "cuda" or (own == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
     return own if is_fast else torch.float32
 
 

@@ -36,7 +36,10 @@ def move_buffers(encoder: Encoder, device: torch.device) -> None:
 
 @contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    with register_module_parameter_registration_hook(lambda module, name, new: nn.Parameter(new.to("meta"), False)):
+    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(emptied):
         yield
 
 

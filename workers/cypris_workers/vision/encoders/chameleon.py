@@ -23,8 +23,8 @@ class Chameleon(Encoder):
         self._config = config = config_of(theirs.ChameleonVQVAE, section(settings.config, "vq_config"))
         with no_init_weights():
             self.vqmodel = theirs.ChameleonVQVAE(config)
-        self.vqmodel.post_quant_conv = nn.Identity()  # type: ignore[assignment]
-        tokens = theirs.ChameleonImageVocabularyMapping(settings.config["vocabulary_map"]).img2bpe  # type: ignore[no-untyped-call]
+        self.vqmodel.post_quant_conv = nn.Identity()
+        tokens = theirs.ChameleonImageVocabularyMapping(settings.config["vocabulary_map"]).img2bpe
         self.embedded_tokens = [tokens.get(code, 0) for code in range(config.num_embeddings)]
         self.embedded = blank(config.num_embeddings, settings.hidden)
         self.most_features = (config.resolution >> len(config.channel_multiplier) - 1) ** 2

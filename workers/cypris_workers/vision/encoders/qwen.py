@@ -122,6 +122,7 @@ class Qwen2Vl(Encoder):
 
 class Qwen25Vl(Qwen2Vl):
     MODEL: ClassVar[str] = "qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel"
+    OVERFLOWS_FLOAT16: ClassVar[bool] = True
 
     def widened(self, config: Any) -> Any:
         """The published MLPs have 3420 neurons. cuBLAS's fast kernels need aligned rows, so idle neurons follow."""
