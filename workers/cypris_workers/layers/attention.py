@@ -69,7 +69,8 @@ class Attention(nn.Module, Splittable):
     def parameter_cuts(self, share: Share) -> dict[str, Cut]:
         cuts = {} if self.sinks is None else {"sinks": Cut(share.heads)}
         if self.q_norm and self.q_norm.weight.dim() > 1:
-            cuts |= {"q_norm.weight": Cut(share.heads), "k_norm.weight": Cut(share.kv_heads)}
+            for kind, _ in self.q_norm.named_parameters():
+                cuts |= {f"q_norm.{kind}": Cut(share.heads), f"k_norm.{kind}": Cut(share.kv_heads)}
         return cuts
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
