@@ -1,9 +1,11 @@
 """Images in conversations: templates of strings and of parts, tools' results, raw text, and limits."""
 
+import dataclasses
 import functools
 import json
 
 import pytest
+from tokenizers import Tokenizer, pre_tokenizers
 
 from cypris.errors import BadRequestError
 from cypris.text.chat_template import ChatTemplate
@@ -94,6 +96,32 @@ def test_a_placeholder_that_is_not_special_is_still_quoted(tmp_path):
         prompt = frontend.chat([said("system", "<image>"), user(ONE, "<image>"), said("assistant", "<image>")])
         assert frontend.spell(prompt).count("<image>") == 3
         assert prompt.tokens.count(frontend.model.prompts.vocabulary.added["<image>"]) == prompt.images[0].features
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_a_bos_changes_the_first_word_only_if_the_template_writes_it(tmp_path, start):
+    tiny = write_tiny_vlm(tmp_path, "llava")
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("_", prepend_scheme="first", split=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    tiny.family = dataclasses.replace(tiny.family, template=start + PARTS)
+    with Frontend(tmp_path, template=start + PARTS) as frontend:
+        for messages in ([user(ONE, "a b")], [user("a b")]):
+            prompt = frontend.chat(messages)
+            assert prompt.tokens == tiny.chat_inputs(messages)["input_ids"][0].tolist()
+            assert frontend.spell(prompt).startswith("<s>[" if start else "<s>_[")
+
+
+def test_paligemma_gets_its_bos_and_its_coordinates_whatever_the_tokenizer_says(tmp_path):
+    tiny = write_tiny_vlm(tmp_path, "paligemma")
+    definition = json.loads((tmp_path / "tokenizer.json").read_text())
+    model = definition["model"]
+    model["vocab"]["<loc0007>"] = model["vocab"].pop("~")
+    edit_json(tmp_path / "tokenizer.json", model=model, post_processor=None)
+    with Frontend(tmp_path) as frontend:
+        expected = tiny.inputs("<image>caption <loc0007>", [ONE])["input_ids"][0].tolist()
+        assert frontend.text("caption <loc0007>", [ONE]).tokens == expected
+        assert model["vocab"]["<loc0007>"] in expected
 
 
 def test_limits_name_their_flags(folder_of, strings):
