@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Protocol
 
 import msgspec
@@ -14,6 +14,8 @@ from zmq.utils.monitor import parse_monitor_message
 
 from cypris.catalog import Catalog
 from cypris.errors import ApiError, EngineDownError, NoModelError
+from cypris.images.addresses import AllowedHosts
+from cypris.images.loader import ImageLoader
 from cypris.served_model import ServedModel
 from cypris_proto import engine_messages as messages
 from cypris_proto.launch import Endpoint
@@ -33,14 +35,15 @@ class Receiver(Protocol):
 
 
 class EngineClient:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, media_domains: Iterable[str] = ()) -> None:
         self.welcomed = asyncio.Event()  # Set by the first connection, with or without a model.
-        self._endpoint = endpoint
+        self._endpoint, self._allowed_hosts = endpoint, AllowedHosts(media_domains)
         self._context = zmq.asyncio.Context()
         self._encode = msgspec.msgpack.Encoder().encode
         self._dealer: zmq.asyncio.Socket | None = None
         self._catalog: Catalog | None = None
         self._outage = "the engine has not answered yet"  # Why either of the two is missing.
+        self._images: ImageLoader | None = None  # It comes and goes with the catalog, if the model sees.
         self._ids = itertools.count()
         self._receivers: dict[int, Receiver] = {}
         self._replies: deque[asyncio.Future[bytes]] = deque()
@@ -62,12 +65,20 @@ class EngineClient:
         """The base model."""
         return self.require_catalog().base
 
+    def images(self, model: ServedModel) -> ImageLoader:
+        self._require_loaded(model)
+        assert self._images
+        return self._images
+
+    @property
+    def sees_images(self) -> bool:
+        return self._images is not None
+
     def new_id(self) -> int:
         return next(self._ids)
 
     def submit(self, model: ServedModel, requests: list[messages.TokenRequest], receiver: Receiver) -> None:
-        if model.load is not self.require_model().load:
-            raise EngineDownError("the model was loaded anew while the request was under way")
+        self._require_loaded(model)
         for request in requests:
             self._receivers[request.id] = receiver
             self._send(messages.Submit(request))
@@ -184,18 +195,26 @@ class EngineClient:
         if self._catalog:
             self._drop_model("the model is being replaced")
         self._catalog = await asyncio.to_thread(Catalog, welcome)
+        if interface := welcome.abilities.images:
+            self._images = ImageLoader(interface, self._allowed_hosts, self._send_encoded)
         if self.welcomed.is_set():
             self._catalog.base.prompts.template.prepare()
             log.info(f"Serving {welcome.model_names[0]}." if self._dealer else "The engine is back.")
         self._dealer, self._outage = dealer, ""
         self.welcomed.set()
 
+    def _require_loaded(self, model: ServedModel) -> None:
+        if model.load is not self.require_model().load:
+            raise EngineDownError("the model was loaded anew while the request was under way")
+
     def _drop_model(self, reason: str) -> None:
         receivers = set(self._receivers.values())
         self.abort(list(self._receivers), "abort")
         if self._catalog:
             self._catalog.close()
-        self._outage, self._catalog = reason, None
+        if self._images:
+            self._images.close(reason)
+        self._outage, self._catalog, self._images = reason, None, None
         for receiver in receivers:
             receiver.fail(EngineDownError(reason))
 
@@ -209,3 +228,7 @@ class EngineClient:
     def _send(self, message: messages.ToEngine) -> None:
         if self._dealer is not None:
             self._dealer.send(self._encode(message), zmq.NOBLOCK)
+
+    def _send_encoded(self, message: bytes) -> None:
+        if self._dealer is not None:
+            self._dealer.send(message, zmq.NOBLOCK, copy=False)

@@ -6,8 +6,7 @@ import json
 import pytest
 
 from cypris.errors import BadRequestError
-from cypris.openai.intake import read_fields
-from cypris.openai.schema import ChatBody
+from cypris.openai.messages import skipped_media
 from cypris.text.chat_template import ChatTemplate
 from tests.support.chats import ASK, CALLS, CLOCK, TOOLS, Chat, called, calls_of, check_history
 from tests.support.scripted import TEMPLATE
@@ -153,7 +152,7 @@ def test_an_image_is_left_out_of_a_result_and_refused_elsewhere(chats):
     history = [*ASK, *called(CALLS[:1])]
     history[-1]["content"] = parts
     assert "Read.\n[Image left out: this model reads only text.]" in chats("own").prompt(history)
-    assert read_fields(json.dumps({"messages": history}).encode(), ChatBody)[1] == ["tool_result.image"]
+    assert skipped_media(history) == ["tool_result.image"]
     with pytest.raises(BadRequestError, match="only text parts"):
         chats("own").prompt([{"role": "user", "content": parts}])
 

@@ -222,7 +222,7 @@ def test_a_response_whose_predecessor_went_meanwhile_keeps_the_whole_history():
             puts.append((after, question))
             return after is None
 
-    conversation = Conversation(Forgetful(), "resp_1", 0)
+    conversation = Conversation(Forgetful(), "resp_1", 0, 1000)
     asyncio.run(conversation.load([{"role": "user", "content": "b"}]))
     asyncio.run(conversation.save({}))
     assert puts[-1] == (None, b'{"role":"user","content":"a"}\n{"role":"user","content":"b"}\n')

@@ -198,7 +198,7 @@ UNSUPPORTED = {"type": "object", "properties": {"a": {"not": {"type": "string"}}
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role: "),
         (
             {"messages": user_says({"type": "image", "source": {}})},
-            "messages[0].content[0]: this model takes only text",
+            "messages[0].content[0]: this model reads only text",
         ),
         ({"messages": user_says({"type": "document", "source": {"type": "base64"}})}, "messages[0].content[0]: this"),
         ({"messages": user_says({"type": "tool_result"})}, "messages[0].content[0]: expected"),

@@ -144,7 +144,7 @@ def test_chat(llm):
         ([5] * 40000, "maximum context length"),
         (["a", "b"], "a string, or a list of token ids"),
         ("\ud800", "invalid Unicode"),
-        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "'multi_modal_data' is not supported"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "multi_modal_data: this model reads only text"),
     ],
 )
 def test_a_bad_prompt_is_named_before_any_runs(llm, prompt, problem):

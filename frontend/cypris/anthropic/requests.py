@@ -8,6 +8,7 @@ import msgspec
 from cypris.anthropic.schema import Message, MessagesBody, ToolChoice
 from cypris.errors import BadRequestError
 from cypris.http.replies import Json
+from cypris.images.pictures import Content, joined
 from cypris.openai.schema import ChatBody
 from cypris.translation.chat import Chat, named_choice
 from cypris.translation.packing import unpack
@@ -20,7 +21,7 @@ _HOSTED_BLOCK = re.compile(r"\w+_tool_(use|result)")
 def translate(body: MessagesBody, chat: Chat) -> ChatBody:
     for index, tool in enumerate(body.tools):
         _offer(chat, tool, f"tools[{index}]")
-    chat.say("system", "\n".join(_texts(body.system, "system")))
+    chat.say("system", _content(chat, body.system, "system"))
     last_question = max((index for index, turn in enumerate(body.messages) if turn.role == "user"), default=0)
     for index, message in enumerate(body.messages):
         if message.clear_at != "next_user_message" or index > last_question:
@@ -67,9 +68,9 @@ def _add_message(chat: Chat, message: Message, where: str) -> None:
     texts = []
     for index, block in enumerate(message.content):
         if not _add_block(chat, message.role, block, f"{where}[{index}]"):
-            texts.append(_text(block, f"{where}[{index}]"))
+            texts.append(_block(chat, block, f"{where}[{index}]"))
     if texts:
-        chat.say(message.role, "\n".join(texts))
+        chat.say(message.role, joined(texts, "\n"))
 
 
 def _add_block(chat: Chat, role: str, block: Json, where: str) -> bool:
@@ -82,8 +83,8 @@ def _add_block(chat: Chat, role: str, block: Json, where: str) -> bool:
         case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name)}:
             chat.call(call_id, name, msgspec.json.encode(block.get("input") or {}).decode())
         case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-            text = "\n".join(_texts(chat.without_media(block.get("content")), f"{where}.content"))
-            chat.give_result(call_id, f"Error: {text}" if block.get("is_error") else text)
+            result = _content(chat, chat.without_media(block.get("content")), f"{where}.content")
+            chat.give_result(call_id, joined(["Error: ", result], "") if block.get("is_error") else result)
         case "system", {"type": "tool_addition", "tool": {"definition": dict(tool)}}:
             _offer(chat, tool, f"{where}.tool.definition")
         case "system", {"type": "tool_addition" | "tool_removal" as kind, "tool": {"name": str(name)}}:
@@ -95,28 +96,28 @@ def _add_block(chat: Chat, role: str, block: Json, where: str) -> bool:
     return True
 
 
-def _texts(content: Any, where: str) -> list[str]:
+def _content(chat: Chat, content: Any, where: str) -> Content:
     if isinstance(content, str | None):
-        return [content or ""]
+        return content or ""
     if not isinstance(content, list):
         raise BadRequestError(where, "it must be a string or a list of blocks")
-    return [_text(block, f"{where}[{index}]") for index, block in enumerate(content)]
+    return joined((_block(chat, block, f"{where}[{index}]") for index, block in enumerate(content)), "\n")
 
 
-def _text(block: Any, where: str) -> str:
+def _block(chat: Chat, block: Any, where: str) -> Content:
     match block:
         case {"type": "text", "text": str(text)}:
             return text
         case {"type": "document", "source": {"type": "text", "data": text} | {"type": "content", "content": text}}:
-            return _titled(block, ("title", "context"), _texts(text, f"{where}.source.content"))
+            return _titled(block, ("title", "context"), _content(chat, text, f"{where}.source.content"))
         case {"type": "search_result", "content": text}:
-            return _titled(block, ("title", "source"), _texts(text, f"{where}.content"))
+            return _titled(block, ("title", "source"), _content(chat, text, f"{where}.content"))
         case {"type": "tool_reference", "tool_name": str(name)}:
             return _availability(name, True)
         case {"type": "image"}:
-            raise BadRequestError(where, "this model takes only text, not images")
+            return [chat.picture(block, where)]
         case {"type": "document"}:
-            raise BadRequestError(where, "this model takes only text: a document's source must be text or content")
+            raise BadRequestError(where, "this model takes no files: a document's source must be text or content")
     raise BadRequestError(
         where,
         "expected a text block with text, a user's tool_result with tool_use_id, or an assistant's tool_use with id "
@@ -124,8 +125,8 @@ def _text(block: Any, where: str) -> str:
     )
 
 
-def _titled(block: Json, headings: tuple[str, ...], texts: list[str]) -> str:
-    return "\n".join([*(block[name] for name in headings if isinstance(block.get(name), str)), *texts])
+def _titled(block: Json, headings: tuple[str, ...], content: Content) -> Content:
+    return joined([*(block[name] for name in headings if isinstance(block.get(name), str)), content], "\n")
 
 
 def _availability(name: str, available: bool) -> str:

@@ -12,6 +12,7 @@ from cypris.errors import BadRequestError
 from cypris.generation import Generation
 from cypris.http.intake import answer_body
 from cypris.http.replies import json_response
+from cypris.images.loader import Waiting
 from cypris.openai.requests import chat_prompt, chat_request
 from cypris.openai.schema import ChatBody
 from cypris.served_model import ServedModel
@@ -25,11 +26,10 @@ def anthropic_routes(engine: EngineClient) -> APIRouter:
     router = APIRouter()
 
     def route(path: str, answer: Answer) -> None:
-        def respond(body: MessagesBody, ignored: list[str]) -> Response:
-            model, chat = body.served_model(engine.require_catalog()), Chat(ignored, FIELD_NAMES)
-            translated = translate(body, chat)
-            with chat.in_the_clients_words():
-                return answer(body, translated, model, chat.headers())
+        def respond(body: MessagesBody, ignored: list[str]) -> Response | Waiting[Response]:
+            model = body.served_model(engine.require_catalog())
+            translated = translate(body, chat := Chat(ignored, FIELD_NAMES, model.abilities))
+            return chat.answer(translated, model, lambda: answer(body, translated, model, chat.headers()))
 
         async def endpoint(request: Request) -> Response:
             return await answer_body(engine, request, lambda raw: read_translated(raw, MessagesBody), respond)
@@ -51,4 +51,5 @@ def anthropic_routes(engine: EngineClient) -> APIRouter:
 
 
 def _count(body: MessagesBody, translated: ChatBody, model: ServedModel, headers: dict[str, str]) -> Response:
-    return json_response({"input_tokens": len(chat_prompt(translated, translated.messages, model))}, headers=headers)
+    tokens = chat_prompt(translated, translated.messages, model).tokens
+    return json_response({"input_tokens": len(tokens)}, headers=headers)

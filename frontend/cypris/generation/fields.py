@@ -64,6 +64,7 @@ class ModelBody(Struct, kw_only=True):
 class PromptBody(ModelBody, kw_only=True):
     add_special_tokens: bool | None = None
     add_bos_token: bool = True
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
     def adds_bos(self, default: bool) -> bool:
         return self.add_bos_token and (default if self.add_special_tokens is None else self.add_special_tokens)
@@ -76,7 +77,6 @@ class SamplingBody(PromptBody, kw_only=True):
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
     early_stopping: bool | Literal["never"] = False
     seed: int = -1
-    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
 
     max_tokens: Count | None = None

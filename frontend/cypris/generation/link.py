@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Literal
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from cypris.errors import ApiError
 from cypris.generation.choice import Delta
 from cypris.served_model import ServedModel
 from cypris_proto.engine_messages import Ended, EndReason, Output, TokenRequest
+from cypris_proto.images import Image
 
 Reader = Callable[[Output, list[Delta]], None]  # It adds to the deltas, or raises the output's error.
 
@@ -24,6 +26,13 @@ class Link:
         self._inbox: list[Output] = []
         self._woken = asyncio.Event()
         self._error: ApiError | None = None
+        self._give_back: Callable[[], None] | None = None
+
+    def hold(self, images: Collection[Image]) -> None:
+        """For all of its requests, until it closes."""
+        holds = self.engine.images(self._model).holds
+        holds.take(images)
+        self._give_back = partial(holds.give_back, images)
 
     def submit(self, spec: TokenRequest, reader: Reader) -> None:
         self.readers[spec.id] = reader
@@ -39,6 +48,9 @@ class Link:
         self.readers.clear()
         for series in list(self.series):
             series.end("error" if self._error else "abort", 0)
+        if give_back := self._give_back:
+            self._give_back = None
+            give_back()
         self._woken.set()
 
     def receive(self, output: Output) -> None:

@@ -14,6 +14,7 @@ from cypris.generation.fields import SamplingBody
 from cypris.generation.order import stage_order
 from cypris.generation.request import Beams, GenerationRequest
 from cypris.generation.samplers import samplers
+from cypris.images.placing import Prompt
 from cypris.served_model import ServedModel
 from cypris_proto.sampling import Sampling
 
@@ -26,7 +27,7 @@ _FIELD_OF_SETTING = {"dry": "dry_multiplier", "dynamic_temperature": "dynatemp_m
 def lower(
     body: SamplingBody,
     model: ServedModel,
-    prompts: list[list[int]],
+    prompts: list[Prompt],
     prompt_field: str,
     *,
     max_tokens: int | None,
@@ -36,6 +37,7 @@ def lower(
     layout: Layout | None = None,
 ) -> GenerationRequest:
     """`temperature` is the route's default. A `layout` puts reasoning and calls around the answer's constraint."""
+    require_generation(model)
     stop = _stops(body)
     stop_tokens = model.prompts.check_ids("stop_token_ids", body.stop_token_ids)
     defaults = {} if body.use_beam_search else {"temperature": temperature} | model.sampling_defaults
@@ -48,8 +50,9 @@ def lower(
     if constraint:
         sampling = replace(sampling, grammar=checked_grammar(constraint, body, model, sequences))
     sampling = with_bans(sampling, body, model, phrases, sequences)
+    prompts = _truncated(prompts, body.truncate_prompt_tokens, model.max_model_len, max_tokens)
     request = GenerationRequest(
-        prompts=_truncated(prompts, body.truncate_prompt_tokens, model.max_model_len, max_tokens),
+        prompts=[prompt.tokens for prompt in prompts],
         prompt_field=prompt_field,
         sampling=replace(sampling, logprobs=logprobs, prompt_logprobs=prompt_logprobs),
         n=body.n,
@@ -66,10 +69,19 @@ def lower(
         phrases=phrases,
         cache_salt=body.cache_salt,
         layout=layout,
+        marked=next((prompt for prompt in prompts if prompt.images or prompt.whole_spans), None),
     )
     if request.beams and max_tokens is None:
         return dataclasses.replace(request, max_tokens=max(request.beam_room(), 1))
     return request
+
+
+def require_generation(model: ServedModel) -> None:
+    """Chats ask first, since such a model's lack of a template would hide the cause."""
+    if not model.abilities.generates:
+        scores = (pooling := model.abilities.pooling) and pooling.task == "score"
+        uses = "/v1/rerank, /v1/score or LLM.score" if scores else "/v1/embeddings, /v1/rerank, /v1/score or LLM.embed"
+        raise BadRequestError("model", f"it {'scores' if scores else 'embeds'} texts and does not generate; use {uses}")
 
 
 def check_fields(body: SamplingBody) -> None:
@@ -88,12 +100,21 @@ def _stops(body: SamplingBody) -> list[str]:
     return stops
 
 
-def _truncated(prompts: list[list[int]], kept: int | None, context: int, max_tokens: int | None) -> list[list[int]]:
+def _truncated(prompts: list[Prompt], kept: int | None, context: int, max_tokens: int | None) -> list[Prompt]:
     if kept == 0:
         raise BadRequestError("truncate_prompt_tokens", "it must be 1 or more, or -1 for as many as fit")
     if kept == -1:
         kept = context - (max_tokens if max_tokens is not None and max_tokens < context else 1)
-    return [prompt[-kept:] for prompt in prompts] if kept else prompts
+    return [_last(prompt, kept) for prompt in prompts] if kept else prompts
+
+
+def _last(prompt: Prompt, kept: int) -> Prompt:
+    """An image that would be cut goes whole."""
+    cut = max(len(prompt.tokens) - kept, 0)
+    cut = max([cut, *(use.end for use in prompt.images if use.start < cut)])
+    uses = [use.moved(-cut) for use in prompt.images if use.start >= cut]
+    spans = [(max(start - cut, 0), end - cut) for start, end in prompt.whole_spans if end > cut]
+    return Prompt(prompt.tokens[cut:], uses, spans, {use.digest: prompt.image_data[use.digest] for use in uses})
 
 
 def _check_width(body: SamplingBody, sampling: Sampling) -> None:

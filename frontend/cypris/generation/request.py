@@ -5,6 +5,7 @@ from typing import Literal
 
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
+from cypris.images.placing import Prompt
 from cypris.text.phrases import BannedPhrases
 from cypris_proto.sampling import Ban, Sampling
 
@@ -42,6 +43,7 @@ class GenerationRequest:
     phrases: BannedPhrases | None = None  # The sampling's bans hold only their usual spellings.
     cache_salt: str = ""
     layout: Layout | None = None  # Of a chat's reply, if there is something to parse.
+    marked: Prompt | None = None  # The one prompt again, if it has images or whole spans.
 
     @property
     def width(self) -> int:

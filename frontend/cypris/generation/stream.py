@@ -75,6 +75,8 @@ class Generation:
 
     def start(self) -> None:
         jobs, self._jobs = self._jobs, []
+        if jobs and (marked := self.request.marked) and marked.images:
+            self._link.hold(marked.image_data.values())
         for job in jobs:
             job.start()
 
@@ -127,6 +129,8 @@ class Generation:
             seeded = replace(sampling, seed=_choice_seed(seed, number))
             ask = (prompt, len(prompt), max_tokens, seeded, stop_tokens, request.cache_salt)
             spec = TokenRequest(self._link.engine.new_id(), *ask, adapter=model.adapter)
+            if marked := request.marked:
+                spec.images, spec.whole_spans = marked.images, marked.whole_spans
             choices.append(kind(len(self.choices) + number, spec, request, model))
         return choices
 

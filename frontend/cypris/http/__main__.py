@@ -11,6 +11,7 @@ from types import FrameType
 import uvicorn
 import uvloop
 
+from cypris.embeddings.request import longest_input
 from cypris.engine_client import EngineClient
 from cypris.errors import EngineDownError
 from cypris.http import replies
@@ -54,7 +55,7 @@ class _Server(uvicorn.Server):
 
 async def _serve(launch: FrontendLaunch, parent: Parent) -> None:
     http, listener = launch.http, socket.socket(fileno=launch.listener_fd)
-    engine = EngineClient(launch.endpoint)
+    engine = EngineClient(launch.endpoint, http.allowed_media_domains)
     app, root_path = build_app(engine, http), f"/{http.root_path.strip('/')}".rstrip("/")
     config = uvicorn.Config(
         EitherPrefix(app) if root_path else app,
@@ -96,11 +97,17 @@ def _ready_line(engine: EngineClient, http: HttpConfig, port: int) -> str:
     except EngineDownError as error:
         return f"Cypris is ready at {url}, without a model: {error}"
     route, body = "completions", '{"prompt": "Hello", "max_tokens": 64}'
-    if model.prompts.template.usable:
+    pooling = None if model.abilities.generates else model.abilities.pooling
+    if pooling and pooling.task == "score":
+        route, body = "rerank", '{"query": "Hello", "documents": ["Hi", "Bye"]}'
+    elif pooling:
+        route, body = "embeddings", '{"input": "Hello"}'
+    elif model.prompts.template.usable:
         route, body = "chat/completions", '{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}'
+    context = longest_input(model) if pooling else model.max_model_len
     key = ' -H "Authorization: Bearer $KEY"' if http.api_keys else ""
     return (
-        f"Cypris is ready at {url}, serving {model.names[0]} with {model.max_model_len} tokens of context. Try:\n"
+        f"Cypris is ready at {url}, serving {model.names[0]} with {context} tokens of context. Try:\n"
         f"  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'"
     )
 

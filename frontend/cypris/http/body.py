@@ -17,16 +17,21 @@ from cypris.errors import ApiError, BadRequestError
 Body = TypeVar("Body", bound=msgspec.Struct)
 
 MOST_BODY_BYTES = 16 * 2**20
+MOST_BODY_BYTES_WITH_IMAGES = 64 * 2**20  # A chat sends all its photos again in each turn.
 IGNORED_HEADER = "x-cypris-ignored-fields"
 
 
-async def read_body(request: Request) -> bytes:
+def body_limit(sees_images: bool) -> int:
+    return MOST_BODY_BYTES_WITH_IMAGES if sees_images else MOST_BODY_BYTES
+
+
+async def read_body(request: Request, most: int = MOST_BODY_BYTES) -> bytes:
     raw = bytearray()
     try:
         async for chunk in request.stream():
             raw += chunk
-            if len(raw) > MOST_BODY_BYTES:
-                raise ApiError(413, f"the body is larger than the limit of {MOST_BODY_BYTES} bytes")
+            if len(raw) > most:
+                raise ApiError(413, f"the body is larger than the limit of {most} bytes")
     except ClientDisconnect:
         raise BadRequestError(None, "the body was cut short") from None
     return bytes(raw).removeprefix(codecs.BOM_UTF8)

@@ -50,6 +50,11 @@ def error_object(error: ApiError, scope: Scope | None = None) -> Json:
     return reply
 
 
+async def until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class Wording(Protocol):
     """How a dialect words one generation."""
 
@@ -116,8 +121,7 @@ class GenerationResponse(Response):
         return json_response(self._wording.whole(deltas), 200, self._extra_headers)
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await until_disconnect(receive)
         self._generation.cancel()
 
     async def _send_events(self, scope: Scope, send: Send) -> None:

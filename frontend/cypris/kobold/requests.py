@@ -8,8 +8,10 @@ from cypris.generation.lowering import lower
 from cypris.generation.switches import Fields, without_idle
 from cypris.generation.unsupported import refuse_unsupported
 from cypris.http.body import parse
+from cypris.images.pictures import Picture
+from cypris.images.placing import Prompt
 from cypris.kobold.order import moves_top_k, stage_names, whole_order
-from cypris.kobold.schema import LACKING, SPELLINGS, GenerateBody
+from cypris.kobold.schema import LACKING, SPELLINGS, GenerateBody, ImagesBody
 from cypris.served_model import ServedModel
 from cypris_proto.sampling import MAX_TEMPERATURE
 
@@ -19,7 +21,20 @@ KNOWN = set(GenerateBody.__struct_fields__) - {"model", "max_tokens"}
 REPLACED_BY_MIROSTAT = {"top_k": 0, "top_p": 1, "top_a": 0, "min_p": 0, "tfs": 1, "typical_p": 1, "xtc_probability": 0}
 
 
-def kobold_request(sent: Fields, model: ServedModel) -> tuple[GenerationRequest, str, list[str]]:
+def kobold_pictures(sent: Fields, model: ServedModel) -> tuple[list[Picture], str]:
+    """And their salt."""
+    if not sent.get("images"):
+        return [], ""
+    if not model.abilities.images:
+        raise BadRequestError("images", f"{model.abilities.why_no_images}; leave them out")
+    body = parse({name: sent[name] for name in ("images", "cache_salt") if name in sent}, ImagesBody)
+    model.prompts.check_image_count(len(body.images), "images")
+    return [Picture.of_base64(data, f"images[{index}]") for index, data in enumerate(body.images)], body.cache_salt
+
+
+def kobold_request(
+    sent: Fields, model: ServedModel, pictures: list[Picture]
+) -> tuple[GenerationRequest, str, list[str]]:
     """Also returns the `genkey`, and the names of the fields that are ignored."""
     refuse_unsupported(sent)
     for name in filter(sent.get, LACKING):
@@ -31,14 +46,14 @@ def kobold_request(sent: Fields, model: ServedModel) -> tuple[GenerationRequest,
     fields, understood = without_idle(fields | replaced, GenerateBody)
     try:
         body = parse(fields, GenerateBody)
-        prompt, max_tokens = _fit(body, model)
+        prompt, max_tokens = _fit(body, model, pictures)
         request = lower(_in_shared_terms(body, model), model, [prompt], "prompt", max_tokens=max_tokens)
     except BadRequestError as error:
         raise _respelled(error, sent_as) from None
     used = {theirs for ours, theirs in sent_as.items() if ours in understood and ours not in replaced}
     if moves_top_k(whole_order(body.sampler_order), request.sampling):
         used.remove("sampler_order")
-    return request, body.genkey, [name for name in sent if name not in used and name not in LACKING]
+    return request, body.genkey, [name for name in sent if name not in used and name not in (*LACKING, "images")]
 
 
 def _respelled(error: BadRequestError, sent_as: dict[str, str]) -> BadRequestError:
@@ -70,11 +85,12 @@ def _in_shared_terms(body: GenerateBody, model: ServedModel) -> GenerateBody:
     return shared
 
 
-def _fit(body: GenerateBody, model: ServedModel) -> tuple[list[int], int]:
-    """The prompt's last tokens, after its BOS and memory, and how many may follow them."""
+def _fit(body: GenerateBody, model: ServedModel, pictures: list[Picture]) -> tuple[Prompt, int]:
+    """The prompt's last tokens, after its BOS, images and memory, and how many may follow them."""
 
-    def encode(text: str) -> list[int]:
-        return model.prompts.from_text(text, add_bos=body.adds_bos(True))
+    def encode(text: str) -> Prompt:
+        images = [picture.processed for picture in pictures]
+        return model.prompts.from_text_and_images(text, images, add_bos=body.adds_bos(True), placeholders=False)
 
     if body.max_context_length and body.max_length > body.max_context_length:
         raise BadRequestError("max_length", f"{body.max_length} is more than max_context_length")
@@ -82,10 +98,15 @@ def _fit(body: GenerateBody, model: ServedModel) -> tuple[list[int], int]:
     room = context - body.max_length
     if room < 2:  # A client's default length can be a small model's whole context. The output gives way.
         room = max(2, context // 2)
-    tokens = encode(body.memory + body.prompt) or model.end_tokens[:1]  # Without a BOS, a text starts after an end.
-    if len(tokens) > room:
-        head = encode(body.memory)
+    prompt = encode(body.memory + body.prompt)
+    if not prompt.tokens:  # Without a BOS, a text starts after an end.
+        prompt = Prompt(model.end_tokens[:1])
+    if (surplus := len(prompt.tokens) - room) > 0:
+        head = encode(body.memory).tokens
         if len(head) >= room:  # Memory that leaves no room is cut like the rest.
-            head = encode("")
-        tokens = head + tokens[len(head) - room :]
-    return tokens, max(1, min(body.max_length, context - len(tokens)))
+            head = encode("").tokens
+        if len(head) >= room:
+            raise BadRequestError("images", f"their {len(head)} tokens leave no room for the prompt, of {room}")
+        prompt = prompt.without(len(head), len(head) + surplus)
+        prompt.tokens[: len(head)] = head  # The memory's last token may have merged with the prompt's first.
+    return prompt, max(1, min(body.max_length, context - len(prompt.tokens)))

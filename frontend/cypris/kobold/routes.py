@@ -10,11 +10,14 @@ from cypris.errors import BadRequestError
 from cypris.generation import Generation
 from cypris.generation.switches import Fields
 from cypris.http.auth import private_name
-from cypris.http.body import decode_fields, ignored_fields_header, parse, read_body
+from cypris.http.body import body_limit, decode_fields, ignored_fields_header, parse, read_body
+from cypris.http.intake import answer_with_images
 from cypris.http.offload import INLINE_BYTES, Result, offload
 from cypris.http.replies import Json, json_response
+from cypris.images.loader import Waiting
+from cypris.images.pictures import Picture
 from cypris.kobold.replies import KeyedResponse, KoboldResponse, KoboldWording
-from cypris.kobold.requests import kobold_request
+from cypris.kobold.requests import kobold_pictures, kobold_request
 from cypris.kobold.schema import CountBody, KeyBody, SoftPromptBody
 from cypris.kobold.soft_prompts import NAME_PREFIX, choose, read_choice, soft_prompts, take_model
 from cypris.served_model import ServedModel
@@ -44,9 +47,14 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
     async def generate(request: Request, *, stream: bool) -> Response:
         choice = await read_choice(engine, request.scope)
 
-        def answer(fields: Fields) -> Response:
-            model = take_model(engine.require_catalog(), fields, choice)
-            asked, genkey, ignored = kobold_request(fields, model)
+        def read(raw: bytes) -> Response | Waiting[Response]:
+            model = take_model(engine.require_catalog(), fields := decode_fields(raw or b"{}"), choice)
+            pictures, salt = kobold_pictures(fields, model)
+            work = partial(answer, fields, model, pictures)
+            return Waiting(model, pictures, salt, work) if pictures else work()
+
+        def answer(fields: Fields, model: ServedModel, pictures: list[Picture]) -> Response:
+            asked, genkey, ignored = kobold_request(fields, model, pictures)
             if stream and asked.n > 1:
                 raise BadRequestError("n", "a Kobold stream holds one choice; use /api/v1/generate")
             generation, headers = Generation(engine, model, asked), ignored_fields_header(ignored)
@@ -54,8 +62,9 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
                 return KeyedResponse(engine, private_name(request.scope, genkey), generation, headers, stream=stream)
             return KoboldResponse(generation, KoboldWording(generation), headers, stream=stream)
 
+        raw = await read_body(request, body_limit(engine.sees_images))
         # Always on a thread: bans search the vocabulary.
-        return await _read(request, answer, INLINE_BYTES + 1)
+        return await answer_with_images(engine, request, max(len(raw), INLINE_BYTES + 1), partial(read, raw))
 
     async def count(request: Request) -> Response:
         choice = await read_choice(engine, request.scope)

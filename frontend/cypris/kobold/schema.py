@@ -1,10 +1,11 @@
 """Kobold's request bodies. The fields that it has under other names are renamed before they are parsed."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from cypris.generation.fields import Amount, SamplingBody
+from cypris.generation.fields import Amount, PromptBody, SamplingBody
 
 # From Kobold's name to the shared one. Where a client sends both, Kobold's wins.
 SPELLINGS = {
@@ -19,7 +20,7 @@ SPELLINGS = {
 }
 
 # Features that are refused unless they are empty or false.
-LACKING = ("audio", "frmtadsnsp", "frmtrmblln", "frmtrmspch", "frmttriminc", "images", "negative_prompt")
+LACKING = ("audio", "frmtadsnsp", "frmtrmblln", "frmtrmspch", "frmttriminc", "negative_prompt")
 
 GenKey = Annotated[str, Meta(max_length=1024)]
 
@@ -37,6 +38,12 @@ class GenerateBody(SamplingBody, kw_only=True):
     singleline: bool = False
     render_special: bool = False
     trim_stop: bool = True
+
+
+class ImagesBody(PromptBody):
+    """The part of a `GenerateBody` that is read first."""
+
+    images: Sequence[str] = ()  # In base64. They go before the memory, and stay too.
 
 
 class KeyBody(Struct):

@@ -9,15 +9,15 @@ from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options
 from cypris.cli.flags import flags_of, read_group
 from cypris.cli.serve import parse
 from cypris.spelling import did_you_mean
-from cypris_proto.config import EngineConfig, LogConfig, LogLevel, ModelConfig, ParallelConfig
+from cypris_proto.config import EngineConfig, LogConfig, LogLevel, MediaConfig, ModelConfig, ParallelConfig
 from cypris_proto.errors import StartupError
 
-GROUPS = (*ENGINE_GROUPS, LogConfig)
+GROUPS = (*ENGINE_GROUPS, MediaConfig, LogConfig)
 
 _LACKING_NAMES = "concurrency_limit guided_options_request mm_processor_kwargs priority tokenization_kwargs"
 # With the values, beside None, that ask for nothing.
 _LACKING: dict[str, tuple[Any, ...]] = dict.fromkeys(_LACKING_NAMES.split(), ([], {}))
-_LACKING["chat_template_content_format"] = ("auto", "string")
+_LACKING["chat_template_content_format"] = ("auto", "string", "openai")
 
 
 def refuse_lacking(method: str, given: Mapping[str, Any]) -> None:
@@ -28,8 +28,10 @@ def refuse_lacking(method: str, given: Mapping[str, Any]) -> None:
             raise ValueError(f"{name}: this release does not support it; leave it out or give None")
 
 
-def read_arguments(given: Mapping[str, Any]) -> tuple[LogLevel, ModelConfig, EngineConfig, ParallelConfig]:
-    """None is the same as leaving an argument out, so that its variable, the file or its default applies."""
+def read_arguments(
+    given: Mapping[str, Any],
+) -> tuple[LogLevel, ModelConfig, EngineConfig, ParallelConfig, tuple[str, ...]]:
+    """Those of `LocalEngine`. None is the same as leaving one out: its variable, the file or its default applies."""
     words = {name: _word(value) for name, value in given.items() if value is not None}
     file = [f"--config={words.pop('config')}"] if "config" in words else []
     try:
@@ -39,7 +41,8 @@ def read_arguments(given: Mapping[str, Any]) -> tuple[LogLevel, ModelConfig, Eng
             raise TypeError(f"LLM has no argument {unknown[0]!r}{did_you_mean(unknown[0], places)}")
         for name, word in words.items():
             setattr(arguments, places[name], word)
-        return read_group(arguments, LogConfig).logging_level, *read_engine_options(arguments)
+        level, media = read_group(arguments, LogConfig).logging_level, read_group(arguments, MediaConfig)
+        return level, *read_engine_options(arguments), media.allowed_media_domains
     except StartupError as error:
         raise ValueError(str(error)) from None
 

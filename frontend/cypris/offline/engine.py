@@ -31,11 +31,18 @@ class EngineError(RuntimeError):
 
 
 class LocalEngine:
-    def __init__(self, level: LogLevel, model: ModelConfig, engine: EngineConfig, parallel: ParallelConfig) -> None:
+    def __init__(
+        self,
+        level: LogLevel,
+        model: ModelConfig,
+        engine: EngineConfig,
+        parallel: ParallelConfig,
+        media_domains: tuple[str, ...] = (),
+    ) -> None:
         """Returns when the model is ready."""
         self.rows, self.most_adapters = engine.max_num_seqs, engine.adapters.max_cpu_loras
         self._owner, self._endpoint = os.getpid(), temporary_endpoint()
-        self.client = EngineClient(self._endpoint)
+        self.client = EngineClient(self._endpoint, media_domains)
         self._loop, self._closing = asyncio.SelectorEventLoop(), asyncio.Event()
         self._end: concurrent.futures.Future[str] = concurrent.futures.Future()  # Its cause, once all is cleaned up.
         self._child = Child("engine", "cypris_engine", EngineLaunch(level, model, engine, parallel, self._endpoint))

@@ -4,12 +4,19 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from cypris.engine_client import EngineClient
 from cypris.errors import ApiError, EngineDownError
 from cypris.generation import Delta, Generation
+from cypris.generation.fields import SamplingBody
+from cypris.images.loader import Waiting
 from cypris.offline.progress import Progress
+from cypris.openai.requests import once_seen
+from cypris.openai.schema import ChatBody
+from cypris.served_model import ServedModel
 
 SEQUENCES_PER_ROW = 2  # One runs, and one waits to take its place.
 MOST_PROMPT_TOKENS = 2**23
+MOST_LATE = 16  # Jobs that wait for their images, whose files they hold meanwhile.
 
 
 @dataclass(frozen=True)
@@ -18,36 +25,92 @@ class Job:
     finish: Callable[[list[Delta]], None]
     fail: Callable[[ApiError], None]  # For its own error. The engine's end is everyone's, and is raised.
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its sequences and its prompts' tokens."""
+        return self.generation.request.sequences, self.generation.prompt_tokens
 
-async def feed(jobs: Iterable[Job | None], rows: int, progress: Progress) -> None:
+
+@dataclass(frozen=True)
+class LateJob:
+    """One that can be made only once its images are read."""
+
+    engine: EngineClient
+    waiting: Waiting[Job]
+    sequences: int
+    fail: Callable[[ApiError], None]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.sequences, 0  # The bytes of images bound these more closely than tokens would.
+
+    async def make(self) -> Job:
+        try:
+            return await self.engine.images(self.waiting.model).load(self.waiting, asyncio.to_thread)
+        except ApiError:
+            raise
+        except Exception as error:  # Of any kind, or every later run of a batch would end here too.
+            raise ApiError(500, repr(error)) from error
+
+
+def draw_seed(body: SamplingBody, model: ServedModel) -> int:
+    """For a late job, ahead of time. They are made in no fixed order, and a run is to be repeatable."""
+    return model.seeds.getrandbits(63) if body.seed == -1 else body.seed
+
+
+def chat_job(
+    engine: EngineClient, model: ServedModel, body: ChatBody, make: Callable[[], Job], fail: Callable[[ApiError], None]
+) -> Job | LateJob:
+    if not isinstance(outcome := once_seen(body, model, make), Waiting):
+        return outcome
+    body.seed = draw_seed(body, model)
+    return LateJob(engine, outcome, body.best_of or body.n, fail)
+
+
+async def feed(jobs: Iterable[Job | LateJob | None], rows: int, progress: Progress) -> None:
     """Jobs are taken as there is room; None is one that could not be made.
 
     An exception, or cancelling this, frees all that are under way.
     """
-    running: dict[asyncio.Task[None], Generation] = {}
+    running: dict[asyncio.Task[None], tuple[int, int]] = {}  # With their sizes.
     ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
-    sequences = tokens = 0
+    sequences, tokens, late = 0, 0, asyncio.Semaphore(MOST_LATE)
     try:
         for job in jobs:
             await asyncio.sleep(0)  # Making jobs must not hold up those that run.
             if job is None:
                 progress.done += 1
                 continue
-            running[task := asyncio.create_task(_run(job, progress))] = job.generation
+            if isinstance(job, LateJob):
+                await late.acquire()
+            task = asyncio.create_task(_run(job, progress) if isinstance(job, Job) else _run_late(job, late, progress))
+            running[task] = size = job.size
             task.add_done_callback(ended.put_nowait)
-            sequences += job.generation.request.sequences
-            tokens += job.generation.prompt_tokens
+            sequences, tokens = sequences + size[0], tokens + size[1]
             while not ended.empty() or sequences >= SEQUENCES_PER_ROW * rows or tokens >= MOST_PROMPT_TOKENS:
                 (task := await ended.get()).result()
-                generation = running.pop(task)
-                sequences -= generation.request.sequences
-                tokens -= generation.prompt_tokens
+                size = running.pop(task)
+                sequences, tokens = sequences - size[0], tokens - size[1]
         for _ in range(len(running)):
             (await ended.get()).result()
     finally:
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
+
+
+async def _run_late(late: LateJob, place: asyncio.Semaphore, progress: Progress) -> None:
+    try:
+        job = await late.make()
+    except EngineDownError:
+        raise
+    except ApiError as error:
+        late.fail(error)
+        progress.done += 1
+        return
+    finally:
+        place.release()
+    await _run(job, progress)
 
 
 async def _run(job: Job, progress: Progress) -> None:

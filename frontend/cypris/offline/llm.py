@@ -44,7 +44,7 @@ class LLM:
         given = {"model": os.fspath(model), "tokenizer": tokenizer, "disable_log_stats": True} | options
         self._engine = LocalEngine(*read_arguments(given))
         self._orders = Orders(self._engine)
-        self._pooler = Pooler(self._engine, self._orders._adapters)
+        self._pooler = Pooler(self._engine, self._orders.adapters)
         self._with_template = functools.lru_cache(KEPT_TEMPLATES)(with_template)
         weakref.finalize(self, self._engine.close)
 

@@ -1,4 +1,4 @@
-"""One call of `LLM`: all its prompts are checked, and then all are run."""
+"""One call of `LLM`: all its prompts are checked, and then all are run. Images are read as their turn comes."""
 
 import functools
 import itertools
@@ -8,16 +8,18 @@ from typing import Any, NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from cypris.calls.tools import Layout
 from cypris.errors import ApiError, BadRequestError
 from cypris.generation import Delta, Generation
+from cypris.generation.lowering import require_generation
 from cypris.generation.request import check_size
+from cypris.images.loader import Waiting
+from cypris.images.placing import Prompt
 from cypris.offline.adapters import Adapters, Wish
 from cypris.offline.engine import EngineError, LocalEngine
-from cypris.offline.feed import Job, feed
+from cypris.offline.feed import Job, LateJob, draw_seed, feed
 from cypris.offline.outputs import RequestOutput, request_output
 from cypris.offline.progress import Progress
-from cypris.offline.prompts import Read
+from cypris.offline.prompts import Read, Ready
 from cypris.openai.requests import completion_request
 from cypris.openai.schema import CompletionBody
 from cypris.served_model import ServedModel
@@ -36,16 +38,18 @@ class Answer(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class _Order:
     name: str  # For errors.
-    prompt: str | None
-    body: CompletionBody
-    layout: Layout | None
+    read: Read
+    sequences: int
     adapter: Adapter | None
     detokenize: bool
+
+    def fail(self, error: ApiError) -> NoReturn:
+        raise (ValueError if isinstance(error, BadRequestError) else EngineError)(f"{self.name}: {error}")
 
 
 class Orders:
     def __init__(self, engine: LocalEngine) -> None:
-        self._engine, self._adapters, self._ids = engine, Adapters(engine), itertools.count()
+        self._engine, self.adapters, self._ids = engine, Adapters(engine), itertools.count()
 
     def answer(
         self,
@@ -58,7 +62,7 @@ class Orders:
     ) -> list[Answer]:
         orders: list[_Order] = []
         answers: dict[int, Answer] = {}
-        with self._adapters.held(wishes) as adapters:
+        with self.adapters.held(wishes) as adapters:
             with Progress(len(inputs), f"{noun}s read", shown=shown, only_if_slow=True) as progress:
                 for given, adapter, own in zip(inputs, adapters, settings(adapters), strict=True):
                     orders.append(self._order(f"{noun} {len(orders)}", given, read, adapter, *own))
@@ -69,7 +73,7 @@ class Orders:
         return [answers[index] for index in range(len(orders))]
 
     def model(self, wish: Wish | None) -> ServedModel:
-        with self._adapters.held([wish]) as (adapter,):
+        with self.adapters.held([wish]) as (adapter,):
             return self._engine.catalog.under(adapter)
 
     def _order(
@@ -78,29 +82,40 @@ class Orders:
         """Only the tokens are kept, since lowered settings can be large."""
         catalog = self._engine.catalog
         try:
-            text, body, layout = read(catalog.with_text_of(adapter), given, body)
-            model = catalog.under(adapter)
-            check_size(request := completion_request(body, model, layout), model.max_model_len)
+            require_generation(model := catalog.under(adapter))
+            outcome = read(catalog.with_text_of(adapter), given, body)
+            # Of a prompt that waits for its images, only the settings can be checked now.
+            ready = Ready(None, body, None, Prompt([0])) if isinstance(outcome, Waiting) else outcome
+            request = completion_request(ready.body, model, ready.layout, ready.built)
+            check_size(request, model.max_model_len)
         except ApiError as error:
             raise ValueError(f"{name}: {str(error).removeprefix('prompt: ')}") from None
-        return _Order(name, text, replace(body, prompt=request.prompts[0]), layout, adapter, has_text)
+        if isinstance(outcome, Waiting):
+            seed = draw_seed(body, model)
+            outcome = outcome.then(lambda ready: ready._replace(body=replace(ready.body, seed=seed)))
+        else:
+            outcome = outcome._replace(built=request.marked or Prompt(request.prompts[0]))
+        return _Order(name, outcome, request.sequences, adapter, has_text)
 
-    def _jobs(self, orders: list[_Order], answers: dict[int, Answer]) -> Iterator[Job]:
+    def _jobs(self, orders: list[_Order], answers: dict[int, Answer]) -> Iterator[Job | LateJob]:
         for index, order in enumerate(orders):
-            yield self._job(order, functools.partial(answers.__setitem__, index))
+            make = functools.partial(
+                self._job, order, str(next(self._ids)), functools.partial(answers.__setitem__, index)
+            )
+            if isinstance(order.read, Waiting):
+                yield LateJob(self._engine.client, order.read.then(make), order.sequences, order.fail)
+            else:
+                yield make(order.read)
 
-    def _job(self, order: _Order, keep: Callable[[Answer], None]) -> Job:
+    def _job(self, order: _Order, request_id: str, keep: Callable[[Answer], None], ready: Ready) -> Job:
         model = self._engine.catalog.under(order.adapter)
-        generation = Generation(self._engine.client, model, completion_request(order.body, model, order.layout))
-        request_id, vocabulary = str(next(self._ids)), model.prompts.vocabulary
+        request = completion_request(ready.body, model, ready.layout, ready.built)
+        generation, vocabulary = Generation(self._engine.client, model, request), model.prompts.vocabulary
 
         def finish(deltas: list[Delta]) -> None:
-            result = request_output(request_id, order.prompt, generation, deltas, vocabulary)
+            result = request_output(request_id, ready.text, generation, deltas, vocabulary)
             for output in [] if order.detokenize else result.outputs:
                 output.text = output.content = ""
             keep(Answer(result, vocabulary))
 
-        def fail(error: ApiError) -> NoReturn:
-            raise (ValueError if isinstance(error, BadRequestError) else EngineError)(f"{order.name}: {error}")
-
-        return Job(generation, finish, fail)
+        return Job(generation, finish, order.fail)

@@ -1,28 +1,36 @@
 """The forms in which `LLM` takes prompts and conversations."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from cypris.calls.style import ChatStyle
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
+from cypris.images import placing
+from cypris.images.loader import Waiting
+from cypris.offline.images import pictures_of, set_aside
 from cypris.offline.params import python_body
-from cypris.openai.requests import chat_layout, chat_prompt
+from cypris.openai.requests import chat_layout, chat_prompt, once_seen
 from cypris.openai.schema import ChatBody, CompletionBody
 from cypris.served_model import ServedModel
-from cypris.text.chat_template import ChatTemplate
 from cypris.text.detokenizer import detokenize
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Prompts = Prompt | Iterable[Prompt]
 Conversation = Sequence[Mapping[str, Any]]
 
-Read = tuple[str | None, CompletionBody, Layout | None]
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
 
-PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+
+class Ready(NamedTuple):
+    text: str | None  # None if it was given as tokens.
+    body: CompletionBody
+    layout: Layout | None = None  # Of the reply.
+    built: placing.Prompt | None = None  # Otherwise the body has the prompt.
+
+
+Read = Ready | Waiting[Ready]
 
 
 def list_prompts(prompts: Any, token_ids: Any) -> list[Any]:
@@ -44,8 +52,8 @@ def list_conversations(messages: Any) -> list[Any]:
     return [items] if items and isinstance(items[0], Mapping) else items
 
 
-def read_prompt(given: Any, body: CompletionBody) -> Read:
-    """The prompt's text, if it has any, the body with the prompt in it, and the reply's layout. Tokens beat text."""
+def read_prompt(given: Any, body: CompletionBody, model: Any = None) -> Read:
+    """Tokens beat text."""
     if not isinstance(given, Mapping):
         given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
     if strays := [key for key, value in given.items() if key not in PROMPT_KEYS and value is not None]:
@@ -55,29 +63,43 @@ def read_prompt(given: Any, body: CompletionBody) -> Read:
     read = python_body(fields, CompletionBody)
     if not (isinstance(read.prompt, str) if tokens is None else all(type(token) is int for token in read.prompt)):
         raise BadRequestError(None, "a prompt is a string, or a list of token ids")
-    return text, replace(body, prompt=read.prompt, cache_salt=read.cache_salt or body.cache_salt), None
+    body = replace(body, prompt=read.prompt, cache_salt=read.cache_salt or body.cache_salt)
+    if not (pictures := pictures_of(given.get("multi_modal_data"), model)):
+        return Ready(text, body)
+    if not isinstance(written := body.prompt, str):
+        raise BadRequestError("multi_modal_data", "images need a prompt of text, and not of token ids")
+
+    def build() -> Ready:
+        images = [picture.processed for picture in pictures]
+        return Ready(text, body, None, model.prompts.from_text_and_images(written, images, add_bos=body.adds_bos(True)))
+
+    return Waiting(model, pictures, body.cache_salt, build)
 
 
 def read_conversation(model: ServedModel, messages: Any, body: CompletionBody, fields: dict[str, Any]) -> Read:
-    """The same, from the messages and the other `fields` of a chat."""
-    bos = {"add_special_tokens": body.add_special_tokens, "add_bos_token": body.add_bos_token}
-    chat = python_body(fields | bos | {"messages": messages}, ChatBody)
-    tokens = chat_prompt(chat, chat.messages, model)
-    return detokenize(model.prompts.vocabulary, tokens), replace(body, prompt=tokens), chat_layout(chat, tokens, model)
+    """From the messages and the other `fields` of a chat."""
+    shared = {name: getattr(body, name) for name in ("add_special_tokens", "add_bos_token", "cache_salt")}
+    messages, pictures = set_aside(messages)
+    chat = python_body(fields | shared | {"messages": messages}, ChatBody)
+    for (turn, place), picture in pictures.items() if model.abilities.images else ():
+        chat.messages[turn]["content"][place] = picture
+
+    def build() -> Ready:
+        prompt = chat_prompt(chat, chat.messages, model)
+        text = detokenize(model.prompts.vocabulary, prompt.tokens)
+        return Ready(text, body, chat_layout(chat, prompt.tokens, model), prompt)
+
+    return once_seen(chat, model, build)
 
 
 def with_template(model: ServedModel, source: str | None) -> ServedModel:
     if source is None:
-        if not model.tokenizer_files.chat_template:
+        if not model.prompts.template.source:
             raise ValueError("this model has no chat template: give one as chat_template, or use generate")
         return model
     if "{{" not in source and "{%" not in source:
         raise ValueError("chat_template must be Jinja text. LLM(chat_template=...) also takes a file")
-    model = copy.copy(model)
-    model.prompts = copy.copy(model.prompts)
-    model.prompts.template = ChatTemplate(source, model.tokenizer_files.special_tokens)
-    model.chat = ChatStyle(model.prompts, replace(model.tokenizer_files, chat_template=source, tool_template=None))
-    return model
+    return model.with_template(source)
 
 
 def _one_or_many(given: Any) -> list[Any]:

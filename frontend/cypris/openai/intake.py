@@ -9,7 +9,6 @@ from cypris.generation.unsupported import OFF_VALUES, refuse_unsupported
 from cypris.http.body import decode_fields, parse
 from cypris.http.replies import Wording
 from cypris.openai.habits import tidy
-from cypris.openai.messages import skipped_media
 from cypris.openai.requests import chat_request, completion_request
 from cypris.openai.schema import ChatBody, CompletionBody
 from cypris.openai.tools import skipped_tools
@@ -26,7 +25,7 @@ def read_fields(raw: bytes, kind: type[Body]) -> tuple[Body, list[str]]:
     fields, understood = tidy(sent, kind)
     body, ignored = parse(fields, kind), [name for name in sent if name not in understood and name not in OFF_VALUES]
     if isinstance(body, ChatBody):
-        ignored += skipped_tools(body) + skipped_media(body.messages)
+        ignored += skipped_tools(body)
     return body, ignored
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 
 from cypris.errors import BadRequestError
+from cypris.images.pictures import Content, Picture, joined
+from cypris_proto.description import Abilities
 
 Message = dict[str, Any]
 
@@ -13,10 +15,14 @@ CUSTOM_ARGUMENT = "input"
 # Claude Code opens its system prompt with this line, which differs in every request. Gateways pass it on.
 _CHANGING_METADATA = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _RESULT_ROLES = ("tool", "function")
+TEXT_ONLY = Abilities()
 
 
-def plain_message(message: Message, where: str) -> Message:
-    """Its content is a string, and each of its calls has an id, a name and an object of arguments."""
+def plain_message(message: Message, where: str, abilities: Abilities = TEXT_ONLY) -> Message:
+    """Each of its calls has an id, a name and an object of arguments.
+
+    Its content is a string, or with pictures a list of text parts and processed images.
+    """
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or not re.fullmatch(r"[\w .-]{1,64}", role):
         raise BadRequestError(f"{where}.role", "it must be a name such as system, user or assistant")
@@ -24,19 +30,19 @@ def plain_message(message: Message, where: str) -> Message:
     thoughts = [message.get("reasoning_content") or message.get("reasoning")]
     if isinstance(content, list):
         if role in _RESULT_ROLES:
-            content = list(map(without_media, content))
-        parts = [_read_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
-        content = "\n".join(text for is_thought, text in parts if not is_thought)
+            content = [without_media(part, abilities) for part in content]
+        parts = [_read_part(part, f"{where}.content[{index}]", abilities) for index, part in enumerate(content)]
+        content = joined((piece for is_thought, piece in parts if not is_thought), "\n")
         thoughts += [text for is_thought, text in parts if is_thought]
     elif role in _RESULT_ROLES and not isinstance(content, str | None):
         content = msgspec.json.encode(content).decode()
-    if not isinstance(content, str | None):
-        raise BadRequestError(f"{where}.content", "it must be a string or a list of text parts")
-    plain["content"] = content or ""
+    elif not isinstance(content, str | None):
+        raise BadRequestError(f"{where}.content", "it must be a string or a list of parts")
+    plain["content"] = _for_template(content or "")
     plain.pop("reasoning_content", None)
     if thought := "\n".join(one for one in thoughts if one and isinstance(one, str)):
         plain["reasoning_content"] = thought
-    if role in ("system", "developer"):
+    if role in ("system", "developer") and isinstance(plain["content"], str):
         plain["content"] = _CHANGING_METADATA.sub("", plain["content"])
     elif role in _RESULT_ROLES:
         plain |= {"role": "tool", "tool_call_id": str(message.get("tool_call_id") or "")}
@@ -45,16 +51,49 @@ def plain_message(message: Message, where: str) -> Message:
     return plain
 
 
-def without_media(part: Any) -> Any:
+def written_text(plain: Message) -> str:
+    """Of a plain message."""
+    content = plain["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def with_pictures(message: Message, where: str) -> Message:
+    """For a model that sees: its image parts become pictures."""
+    if not isinstance(content := message.get("content"), list):
+        return message
+    return message | {"content": [_as_picture(part, f"{where}.content[{at}]") for at, part in enumerate(content)]}
+
+
+def pictures_in(messages: list[Message]) -> list[Picture]:
+    contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+    return [part for content in contents for part in content if isinstance(part, Picture)]
+
+
+def picture_of(part: Any, where: str) -> Picture:
+    """From an image part of any of the three APIs."""
+    match part:
+        case {"image_url": {"url": url} as inner}:
+            return Picture.at(url, where, inner.get("detail") or part.get("detail"))
+        case {"image_url": str(url)} | {"image": str(url)} | {"url": url} | {"source": {"type": "url", "url": url}}:
+            return Picture.at(url, where, part.get("detail"))
+        case {"source": {"type": "base64", "data": str(data)}}:
+            return Picture.of_base64(data, where)
+        case {"file_id": str()} | {"source": {"type": "file"}}:
+            raise BadRequestError(where, "there are no stored files: send the image's data")
+    raise BadRequestError(where, "an image part needs an image_url, or a source with base64 data or a url")
+
+
+def without_media(part: Any, abilities: Abilities) -> Any:
     """A part of a tool's result. Agents send their history again and again, so to refuse one would end the session."""
-    if kind := _media_kind(part):
-        return {"type": "text", "text": f"[{kind.capitalize()} left out: this model reads only text.]"}
+    reads = "text and images" if abilities.images else "text"
+    if kind := media_kind(part):
+        return {"type": "text", "text": f"[{kind.capitalize()} left out: this model reads only {reads}.]"}
     return part
 
 
 def media_left_out(parts: Any) -> list[str]:
     """What the header of ignored fields calls them."""
-    return [f"tool_result.{kind}" for kind in map(_media_kind, parts if isinstance(parts, list) else []) if kind]
+    return [f"tool_result.{kind}" for kind in map(media_kind, parts if isinstance(parts, list) else []) if kind]
 
 
 def skipped_media(messages: list[Message]) -> list[str]:
@@ -62,7 +101,7 @@ def skipped_media(messages: list[Message]) -> list[str]:
     return list(dict.fromkeys(name for parts in results for name in media_left_out(parts)))
 
 
-def _media_kind(part: Any) -> str | None:
+def media_kind(part: Any) -> str | None:
     """In any of the three APIs."""
     match part:
         case {"type": "image" | "image_url" | "input_image"}:
@@ -74,16 +113,34 @@ def _media_kind(part: Any) -> str | None:
     return None
 
 
-def _read_part(part: Any, where: str) -> tuple[bool, str]:
-    """Whether it is reasoning, and its text."""
+def _as_picture(part: Any, where: str) -> Any:
+    return picture_of(part, where) if media_kind(part) == "image" else part
+
+
+def _for_template(content: Content) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return content
+    return [
+        {"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image", "image": piece.processed}
+        for piece in content
+    ]
+
+
+def _read_part(part: Any, where: str, abilities: Abilities) -> tuple[bool, str | Picture]:
+    """Whether it is reasoning, and its text or picture."""
     match part:
+        case Picture():
+            return False, part
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return False, text
         case {"type": "refusal", "refusal": str(text)}:
             return False, text
         case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "text": str(text)}:
             return True, text
-    raise BadRequestError(where, 'this model takes only text parts: {"type": "text", "text": "..."}')
+    if media_kind(part) == "image":
+        raise BadRequestError(where, f"{abilities.why_no_images}; send only text parts")
+    others = " and image_url parts" if abilities.images else ""
+    raise BadRequestError(where, f'this model takes only text parts{others}: {{"type": "text", "text": "..."}}')
 
 
 def _calls(message: Message) -> list[Message]:

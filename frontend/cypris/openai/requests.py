@@ -1,12 +1,15 @@
 """From a request body to the internal request."""
 
+from collections.abc import Callable
 from typing import Any
 
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest, check_choice_count
-from cypris.generation.lowering import lower
-from cypris.openai.messages import plain_message
+from cypris.generation.lowering import lower, require_generation
+from cypris.images.loader import Result, Waiting
+from cypris.images.placing import Prompt
+from cypris.openai.messages import pictures_in, plain_message, with_pictures, written_text
 from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody
 from cypris.openai.tools import read_tool_use
 from cypris.served_model import ServedModel
@@ -26,14 +29,24 @@ def split_prompts(body: CompletionBody) -> list[str | list[int]]:
     return prompts
 
 
-def completion_request(body: CompletionBody, model: ServedModel, layout: Layout | None = None) -> GenerationRequest:
-    """With a `layout`, the prompt is a chat that has been rendered."""
-    prompts = [
-        model.prompts.from_text(prompt, add_bos=body.adds_bos(True))
-        if isinstance(prompt, str)
-        else model.prompts.check_ids("prompt", prompt)
-        for prompt in split_prompts(body)
-    ]
+def once_seen(
+    body: ChatBody | TokenizeBody, model: ServedModel, work: Callable[[], Result]
+) -> Result | Waiting[Result]:
+    """For work that builds a chat's prompt. Without images it runs at once."""
+    if not model.abilities.images or not body.messages:
+        return work()
+    body.messages = [with_pictures(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
+    if not (pictures := pictures_in(body.messages)):
+        return work()
+    model.prompts.check_image_count(len(pictures))
+    return Waiting(model, pictures, body.cache_salt, work)
+
+
+def completion_request(
+    body: CompletionBody, model: ServedModel, layout: Layout | None = None, built: Prompt | None = None
+) -> GenerationRequest:
+    """A prompt that is `built` replaces the body's. With a `layout`, it is a chat that has been rendered."""
+    prompts = [built] if built else [_plain_prompt(prompt, body, model) for prompt in split_prompts(body)]
     top = None if body.logprobs is False else _check_top("logprobs", int(body.logprobs), model)
     tops = [count for count in (top if body.echo else None, _prompt_top(body, model)) if count is not None]
     _check_streaming(body)
@@ -50,6 +63,7 @@ def completion_request(body: CompletionBody, model: ServedModel, layout: Layout 
 
 
 def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
+    require_generation(model)
     if body.top_logprobs and not body.logprobs:
         raise BadRequestError("top_logprobs", "it needs logprobs to be true")
     if isinstance(body.logprobs, bool) or body.top_logprobs:
@@ -63,7 +77,7 @@ def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
         model,
         [prompt],
         "messages",
-        layout=chat_layout(body, prompt, model),
+        layout=chat_layout(body, prompt.tokens, model),
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         temperature=CHAT_TEMPERATURE,
         logprobs=top if body.logprobs else None,
@@ -71,24 +85,31 @@ def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
     )
 
 
-def chat_prompt(body: ChatBody | TokenizeBody, messages: list[dict[str, Any]], model: ServedModel) -> list[int]:
+def chat_prompt(body: ChatBody | TokenizeBody, messages: list[dict[str, Any]], model: ServedModel) -> Prompt:
     if body.continue_final_message and body.add_generation_prompt:
         raise BadRequestError("continue_final_message", "it needs add_generation_prompt to be false, or left out")
-    turns = [plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    turns = [plain_message(message, f"messages[{at}]", model.abilities) for at, message in enumerate(messages)]
     variables = {"documents": body.documents, "add_generation_prompt": opens_a_turn(body)}
     variables |= model.chat.switches(body.enable_thinking, body.reasoning_effort) | body.chat_template_kwargs
-    return model.chat.prompt(
-        turns, read_tool_use(body), variables, add_bos=body.adds_bos(False), open_ended=body.continue_final_message
+    add_bos = body.adds_bos(model.chat.adds_bos)
+    return model.chat.build(
+        turns, read_tool_use(body), variables, add_bos=add_bos, open_ended=body.continue_final_message
     )
 
 
 def chat_layout(body: ChatBody, prompt: list[int], model: ServedModel) -> Layout | None:
-    continued = plain_message(body.messages[-1], "messages")["content"] if body.continue_final_message else ""
+    continued = written_text(plain_message(body.messages[-1], "messages")) if body.continue_final_message else ""
     return model.chat.layout(prompt, read_tool_use(body), continued)
 
 
 def opens_a_turn(body: ChatBody | TokenizeBody) -> bool:
     return body.add_generation_prompt is not False and not body.continue_final_message
+
+
+def _plain_prompt(given: str | list[int], body: CompletionBody, model: ServedModel) -> Prompt:
+    if isinstance(given, str):
+        return Prompt(model.prompts.from_text(given, add_bos=body.adds_bos(True)))
+    return Prompt(model.prompts.check_ids("prompt", given))
 
 
 def _check_streaming(body: GenerationBody) -> None:

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from fastapi import APIRouter, Request, Response
 
 from cypris.catalog import Catalog, check_name
+from cypris.embeddings.request import longest_input
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError, NoModelError
 from cypris.http.body import ignored_fields_header
 from cypris.http.intake import answer_body
 from cypris.http.replies import GenerationResponse, Json, json_response
+from cypris.images.loader import Waiting
 from cypris.openai.intake import Body, prepare, read_fields
-from cypris.openai.requests import chat_prompt
+from cypris.openai.messages import skipped_media
+from cypris.openai.requests import chat_prompt, once_seen
 from cypris.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from cypris.served_model import ServedModel
 from cypris.text.detokenizer import detokenize
@@ -27,8 +30,14 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
     def route(path: str, kind: type[Body], answer: Callable[[Body, ServedModel, Headers], Response]) -> None:
         """`answer` may run on a thread. Plain routes skip FastAPI's own parsing, which a first token would wait for."""
 
-        def respond(body: Body, ignored: list[str]) -> Response:
-            return answer(body, engine.require_catalog().model(body.model), ignored_fields_header(ignored))
+        def respond(body: Body, ignored: list[str]) -> Response | Waiting[Response]:
+            model = engine.require_catalog().model(body.model)
+
+            def work() -> Response:
+                skipped = skipped_media(body.messages) if isinstance(body, ChatBody) else []
+                return answer(body, model, ignored_fields_header(ignored + skipped))
+
+            return once_seen(body, model, work) if isinstance(body, ChatBody | TokenizeBody) else work()
 
         async def endpoint(request: Request) -> Response:
             return await answer_body(engine, request, lambda raw: read_fields(raw, kind), respond)
@@ -45,7 +54,7 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
             "owned_by": "cypris",
             "root": model.source,
             "parent": base.names[0] if adapter else None,
-            "max_model_len": model.max_model_len,
+            "max_model_len": model.max_model_len if model.abilities.generates else longest_input(model),
         }
 
     def generate(body: ChatBody | CompletionBody, model: ServedModel, headers: Headers) -> Response:
@@ -77,7 +86,7 @@ def _tokenize(body: TokenizeBody, model: ServedModel, headers: Headers) -> Respo
     if body.prompt is not None and body.messages is None:
         tokens = model.prompts.from_text(body.prompt, add_bos=body.adds_bos(True))
     elif body.prompt is None and body.messages is not None:
-        tokens = chat_prompt(body, body.messages, model)
+        tokens = chat_prompt(body, body.messages, model).tokens
     else:
         raise BadRequestError("prompt", "send either it or messages")
     return json_response(

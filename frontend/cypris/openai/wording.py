@@ -11,7 +11,7 @@ from cypris.calls.pieces import Answer
 from cypris.generation import Choice, Delta, Generation
 from cypris.http.replies import Json
 from cypris.openai.assistant import Assistant
-from cypris.openai.messages import plain_message
+from cypris.openai.messages import plain_message, written_text
 from cypris.openai.requests import opens_a_turn, split_prompts
 from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody
 from cypris.served_model import ServedModel
@@ -200,7 +200,7 @@ class ChatWording(_Wording):
         super().__init__(body, model, generation)
         last = plain_message(body.messages[-1], "messages")
         self._role = role if opens_a_turn(body) else last["role"]
-        self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+        self._echo = written_text(last) if body.echo and last["role"] == self._role else ""
         self._with_logprobs, self._thinks = body.logprobs, model.chat.thinking is not None
         self._assistant = Assistant(body)
 

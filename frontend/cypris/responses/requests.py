@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cypris.errors import BadRequestError
 from cypris.http.replies import Json
+from cypris.images.pictures import Content, joined
 from cypris.openai.requests import chat_prompt
 from cypris.openai.schema import ChatBody
 from cypris.responses.schema import ResponsesBody
@@ -56,10 +57,10 @@ def truncated(body: ChatBody, model: ServedModel) -> ChatBody:
         return system + (asked if messages[cut]["role"] == "assistant" else []) + messages[cut:]
 
     def fits(cut: int) -> bool:
-        return len(chat_prompt(body, kept(cut), model)) <= most
+        return len(chat_prompt(body, kept(cut), model).tokens) <= most
 
     cuts = [index for index, turn in enumerate(messages) if turn["role"] in ("user", "assistant")]
-    if len(cuts) < 2 or len(chat_prompt(body, messages, model)) <= most:
+    if len(cuts) < 2 or len(chat_prompt(body, messages, model).tokens) <= most:
         return body
     return replace(body, messages=kept(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]))
 
@@ -73,18 +74,21 @@ def _response_format(shape: Json | None) -> Json | None:
 def _add_item(chat: Chat, toolbox: Toolbox, item: Json, where: str) -> None:
     match item.get("type") or "message", item:
         case "message", {"role": "user" | "assistant" | "system" | "developer" as role}:
-            chat.say("system" if role == "developer" else role, _text(item, "content", where))
+            chat.say("system" if role == "developer" else role, _content(chat, item, "content", where))
         case "agent_message", _:  # What one of Codex's agents tells another.
-            chat.say("user", _text(item, "content", where))
+            chat.say("user", _content(chat, item, "content", where))
         case "reasoning", _:
-            whole = _text(item, "content", where) or unpack(item.get("encrypted_content"))
-            chat.think(whole or _text(item, "summary", where))
+            whole = _content(chat, item, "content", where) or unpack(item.get("encrypted_content"))
+            if not isinstance(thought := whole or _content(chat, item, "summary", where), str):
+                raise BadRequestError(where, "reasoning holds only text")
+            chat.think(thought)
         case "function_call", {"call_id": str(call_id), "name": str(), "arguments": str(arguments)}:
             chat.call(call_id, named_tool(item).function_name, arguments)
         case "custom_tool_call", {"call_id": str(call_id), "name": str(), "input": str(text)}:
             chat.call(call_id, named_tool(item).function_name, custom_arguments(text))
         case (("function_call_output" | "custom_tool_call_output"), {"call_id": str(call_id)}):
-            chat.give_result(call_id, _text({"output": chat.without_media(item.get("output"))}, "output", where))
+            kept = {"output": chat.without_media(item.get("output"))}
+            chat.give_result(call_id, _content(chat, kept, "output", where))
         case (("additional_tools" | "tool_search_output"), {"tools": list(tools)}):
             toolbox.add(tools, f"{where}.tools")
         case str(kind), _ if _SKIPPED_ITEM.fullmatch(kind):
@@ -97,18 +101,20 @@ def _add_item(chat: Chat, toolbox: Toolbox, item: Json, where: str) -> None:
             )
 
 
-def _text(item: Json, name: str, where: str) -> str:
+def _content(chat: Chat, item: Json, name: str, where: str) -> Content:
     if isinstance(content := item.get(name), str | None):
         return content or ""
     if not isinstance(content, list):
         raise BadRequestError(f"{where}.{name}", "it must be a string or a list of parts")
-    return "\n".join(_part_text(part, f"{where}.{name}[{index}]") for index, part in enumerate(content))
+    return joined((_part(chat, part, f"{where}.{name}[{index}]") for index, part in enumerate(content)), "\n")
 
 
-def _part_text(part: Any, where: str) -> str:
+def _part(chat: Chat, part: Any, where: str) -> Content:
     match part:
         case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
-    raise BadRequestError(where, 'this model takes no images or files, only {"type": "input_text", "text": "..."}')
+        case {"type": "input_image" | "image_url" | "image"}:
+            return [chat.picture(part, where)]
+    raise BadRequestError(where, 'this model takes no files or audio; expected {"type": "input_text", "text": "..."}')

@@ -8,9 +8,12 @@ from fastapi import APIRouter, Request, Response
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
 from cypris.generation import Generation
-from cypris.http.body import read_body
+from cypris.generation.lowering import require_generation
+from cypris.http.body import body_limit, read_body
+from cypris.http.intake import answer_with_images
 from cypris.http.offload import INLINE_BYTES, offload
 from cypris.http.replies import json_response
+from cypris.images.loader import Waiting
 from cypris.openai.requests import chat_prompt, chat_request
 from cypris.openai.schema import ChatBody
 from cypris.responses.requests import FIELD_NAMES, translate, truncated
@@ -36,21 +39,26 @@ def responses_routes(engine: EngineClient) -> APIRouter:
     router = APIRouter()
 
     def route(path: str, answer: Callable[[_Asked, ServedModel], Response]) -> None:
-        def respond(body: ResponsesBody, conversation: Conversation, chat: Chat) -> Response:
-            model, toolbox = body.served_model(engine.require_catalog()), Toolbox(chat)
-            translated = translate(body, conversation.earlier, conversation.items, chat, toolbox)
-            with chat.in_the_clients_words():
-                if body.truncation == "auto":
-                    translated = truncated(translated, model)
+        def respond(
+            body: ResponsesBody, conversation: Conversation, ignored: list[str]
+        ) -> Response | Waiting[Response]:
+            require_generation(model := body.served_model(engine.require_catalog()))
+            toolbox = Toolbox(chat := Chat(ignored, FIELD_NAMES, model.abilities))
+            whole = translate(body, conversation.earlier, conversation.items, chat, toolbox)
+
+            def work() -> Response:
+                translated = truncated(whole, model) if body.truncation == "auto" else whole
                 return answer(_Asked(body, translated, conversation, toolbox, chat.headers()), model)
 
+            return chat.answer(whole, model, work)
+
         async def endpoint(request: Request) -> Response:
-            raw = await read_body(request)
+            raw = await read_body(request, most := body_limit(engine.sees_images))
             body, ignored = await offload(len(raw), lambda: read_translated(raw, ResponsesBody))
-            conversation = Conversation(Store(engine, request.scope), body.previous_response_id, len(raw))
+            conversation = Conversation(Store(engine, request.scope), body.previous_response_id, len(raw), most)
             await conversation.load(body.items())
             size = max(conversation.size, INLINE_BYTES + 1)  # Always on a thread: a template is a program.
-            return await offload(size, lambda: respond(body, conversation, Chat(ignored, FIELD_NAMES)))
+            return await answer_with_images(engine, request, size, lambda: respond(body, conversation, ignored))
 
         router.add_route(path, endpoint, ["POST"])
 
@@ -82,5 +90,5 @@ def responses_routes(engine: EngineClient) -> APIRouter:
 
 
 def _count(asked: _Asked, model: ServedModel) -> Response:
-    tokens = chat_prompt(asked.translated, asked.translated.messages, model)
+    tokens = chat_prompt(asked.translated, asked.translated.messages, model).tokens
     return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)}, headers=asked.headers)

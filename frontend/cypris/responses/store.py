@@ -6,7 +6,6 @@ from starlette.types import Scope
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError, BadRequestError
 from cypris.http.auth import private_name
-from cypris.http.body import MOST_BODY_BYTES
 from cypris.http.offload import offload
 from cypris.http.replies import Json
 from cypris_proto.engine_messages import StoreDelete, StoredPart, StorePut, StoreQuery
@@ -53,8 +52,9 @@ class Store:
 class Conversation:
     """What one request continues, and what it adds."""
 
-    def __init__(self, store: Store, previous: str | None, size: int) -> None:
+    def __init__(self, store: Store, previous: str | None, size: int, most: int) -> None:
         self.size = size  # In bytes, of the body and of all that has been read for it.
+        self._most = most
         self.earlier: list[Json] = []
         self.items: list[Json] = []
         self._store, self._previous, self._history = store, previous, b""
@@ -95,8 +95,8 @@ class Conversation:
     async def _read(self, response_id: str, part: StoredPart, field: str) -> bytes:
         lines = await self._store.read(response_id, part)
         self.size += len(lines)
-        if self.size > MOST_BODY_BYTES:
-            raise BadRequestError(field, f"the body and the stored items that it names exceed {MOST_BODY_BYTES} bytes")
+        if self.size > self._most:
+            raise BadRequestError(field, f"the body and the stored items that it names exceed {self._most} bytes")
         return lines
 
 

@@ -2,26 +2,31 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from cypris.errors import BadRequestError
 from cypris.http.body import ignored_fields_header, parse
 from cypris.http.replies import Json
-from cypris.openai.messages import media_left_out, without_media
+from cypris.images.loader import Result, Waiting
+from cypris.images.pictures import Content, Picture, joined
+from cypris.openai.messages import TEXT_ONLY, media_kind, media_left_out, picture_of, without_media
+from cypris.openai.requests import once_seen
 from cypris.openai.schema import ChatBody
 from cypris.openai.tools import LONGEST_NAME, MOST_TOOLS
+from cypris.served_model import ServedModel
+from cypris_proto.description import Abilities
 
 
 @dataclass
 class _Turn:
     role: str
-    texts: list[str] = field(default_factory=list)
+    texts: list[Content] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     fields: Json = field(default_factory=dict)
 
     def message(self) -> Json:
-        message = {"role": self.role, "content": "\n\n".join(filter(None, self.texts)), **self.fields}
+        message = {"role": self.role, "content": joined(filter(None, self.texts), "\n\n"), **self.fields}
         return message | {"reasoning_content": "\n\n".join(self.thoughts)} if self.thoughts else message
 
 
@@ -35,13 +40,14 @@ class _Offer:
 class Chat:
     """Neighbouring turns of one role become one, since many templates insist that roles alternate."""
 
-    def __init__(self, ignored: list[str], field_names: dict[str, str]) -> None:
+    def __init__(self, ignored: list[str], field_names: dict[str, str], abilities: Abilities = TEXT_ONLY) -> None:
         """`field_names` has the dialect's name for each of a chat's fields that it calls otherwise."""
         self.tools: dict[str, _Offer] = {}
         self._ignored, self._field_names = dict.fromkeys(ignored), field_names
         self._turns: list[_Turn] = []
+        self._abilities = abilities
 
-    def say(self, role: str, text: str) -> None:
+    def say(self, role: str, text: Content) -> None:
         if text or role == "user":
             self._turn(role).texts.append(text)
 
@@ -53,12 +59,19 @@ class Chat:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").fields.setdefault("tool_calls", []).append(call)
 
-    def give_result(self, call_id: str, text: str) -> None:
+    def give_result(self, call_id: str, text: Content) -> None:
         self._turns.append(_Turn("tool", [text], fields={"tool_call_id": call_id}))
 
+    def picture(self, part: Json, where: str) -> Picture:
+        if not self._abilities.images:
+            raise BadRequestError(where, f"{self._abilities.why_no_images}; send only text")
+        return picture_of(part, where)
+
     def without_media(self, result: object) -> object:
-        self._ignored |= dict.fromkeys(media_left_out(result))
-        return list(map(without_media, result)) if isinstance(result, list) else result
+        """Less those that the model cannot take."""
+        if not isinstance(result, list):
+            return result
+        return [part if self._abilities.images and media_kind(part) == "image" else self._skip(part) for part in result]
 
     def offer(self, function: Json, where: str, schema_field: str) -> None:
         """It replaces one of the same name. `where` and its `schema_field` are the client's."""
@@ -86,6 +99,11 @@ class Chat:
                 raise BadRequestError("messages", "it has no content")
             return parse(shared | given | {"messages": messages, "tools": tools}, ChatBody)
 
+    def answer(self, body: ChatBody, model: ServedModel, work: Callable[[], Result]) -> Result | Waiting[Result]:
+        """`once_seen`, in the client's words."""
+        with self.in_the_clients_words():
+            return once_seen(body, model, self.in_the_clients_words()(work))
+
     @contextlib.contextmanager
     def in_the_clients_words(self) -> Iterator[None]:
         """For work on the chat's body, whose errors would name fields that the client never sent."""
@@ -100,6 +118,10 @@ class Chat:
             offer = list(self.tools.values())[int(tool[1])]
             return offer.where + (f".{offer.schema_field}" if tool[2] else "") + tool[3]
         return self._field_names.get(re.split(r"[.\[]", path)[0], path)
+
+    def _skip(self, part: object) -> object:
+        self._ignored |= dict.fromkeys(media_left_out([part]))
+        return without_media(part, self._abilities)
 
     def _turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:

@@ -13,7 +13,7 @@ from cypris_proto.config.commands import (
 from cypris_proto.config.engine import MOST_GIBIBYTES, EngineConfig, ParallelConfig
 from cypris_proto.config.fields import Options
 from cypris_proto.config.model import ModelConfig, ReasoningParser, ToolCallParser
-from cypris_proto.config.server import HttpConfig, LinkConfig
+from cypris_proto.config.server import HttpConfig, LinkConfig, MediaConfig
 from cypris_proto.config.speculation import MOST_DRAFTS, NGRAM, SpeculationConfig
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "LinkConfig",
     "LogConfig",
     "LogLevel",
+    "MediaConfig",
     "ModelConfig",
     "Options",
     "ParallelConfig",

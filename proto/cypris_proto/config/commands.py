@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from cypris_proto.config.fields import Options, Positive, Text, option
-from cypris_proto.config.server import ResponseRole, TokensAsIds
+from cypris_proto.config.server import MediaDomains, ResponseRole, TokensAsIds, check_media_domains
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 
@@ -30,8 +30,12 @@ class BatchConfig(Options, frozen=True, kw_only=True):
     output_file: Annotated[Text, option("The results, or - for standard output. A file is resumed.", "-o")]
     overwrite: Annotated[bool, option("Replace what the output file holds, rather than resume.")] = False
     retry_failed: Annotated[bool, option("When resuming, run the lines whose results are errors again.")] = False
+    allowed_media_domains: MediaDomains = ()
     response_role: ResponseRole = "assistant"
     return_tokens_as_token_ids: TokensAsIds = False
+
+    def __post_init__(self) -> None:
+        check_media_domains(self.allowed_media_domains)
 
 
 class ClientConfig(Options, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """How clients reach the frontends, and how those reach the engine."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -9,6 +10,30 @@ from cypris_proto.errors import StartupError
 
 TokensAsIds = Annotated[bool, option("In logprobs, write each token as token_id:ID.")]
 ResponseRole = Annotated[Text, option("The role of chat replies.")]
+MediaDomains = Annotated[
+    tuple[Text, ...],
+    option("Fetch images from these hosts: names, *.names, addresses, or * for all public ones. Default: from none."),
+]
+
+_HOST = re.compile(r"\*|(\*\.)?[\w-][\w.-]*|\[?[\da-f]*:[\da-f]*:[\da-f:.]*\]?", re.IGNORECASE)
+
+
+def check_media_domains(hosts: tuple[str, ...]) -> None:
+    for host in hosts:
+        if not _HOST.fullmatch(host):
+            raise StartupError(
+                "--allowed-media-domains takes hosts with no scheme, port or path, one to a word, "
+                f"such as example.com or *.example.com, and not {host!r}"
+            )
+
+
+class MediaConfig(Options, frozen=True, kw_only=True):
+    """Only for LLM"""
+
+    allowed_media_domains: MediaDomains = ()
+
+    def __post_init__(self) -> None:
+        check_media_domains(self.allowed_media_domains)
 
 
 class HttpConfig(Options, frozen=True, kw_only=True):
@@ -45,11 +70,13 @@ class HttpConfig(Options, frozen=True, kw_only=True):
         Literal[0, 1, 2], option("A client's certificate is not asked for (0), optional (1) or required (2).")
     ] = 0
     root_path: Annotated[str, option("The path prefix of a proxy in front, which may strip it or not.")] = ""
+    allowed_media_domains: MediaDomains = ()
     response_role: ResponseRole = "assistant"
     return_tokens_as_token_ids: TokensAsIds = False
     disable_log_requests: Annotated[bool, option("Do not log a line per finished request.")] = False
 
     def __post_init__(self) -> None:
+        check_media_domains(self.allowed_media_domains)
         if self.ssl_cert_reqs and not (self.ssl_certfile and self.ssl_ca_certs):
             raise StartupError("--ssl-cert-reqs needs --ssl-certfile and --ssl-ca-certs")
 

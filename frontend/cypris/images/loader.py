@@ -1,0 +1,95 @@
+"""Takes a request's images from their sources to the work that needs them, with a bounded amount in memory."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
+
+from cypris.errors import BadRequestError
+from cypris.images.addresses import AllowedHosts
+from cypris.images.holds import Holds, message_of
+from cypris.images.pictures import Picture
+from cypris.images.processing import Processing
+from cypris.sandbox import MOST_PROCESSES
+from cypris.served_model import ServedModel
+from cypris_proto.images import ImageInterface
+
+Result = TypeVar("Result")
+Later = TypeVar("Later")
+
+MOST_REQUEST_BYTES = 2**30  # Of one request's processed images.
+PROCESSES = min(max((os.cpu_count() or 1) // 4, 2), MOST_PROCESSES)
+MOST_LOADING = PROCESSES + 2  # Requests.
+
+_POOL = ThreadPoolExecutor(PROCESSES)
+
+
+@dataclass(frozen=True)
+class Waiting(Generic[Result]):
+    """The rest of a request's work, which needs its pictures. `ImageLoader.load` runs it."""
+
+    model: ServedModel
+    pictures: list[Picture]
+    salt: str
+    work: Callable[[], Result]
+
+    def then(self, more: Callable[[Result], Later]) -> "Waiting[Later]":
+        return Waiting(self.model, self.pictures, self.salt, lambda: more(self.work()))
+
+
+class ImageLoader:
+    """For one model. Its first process starts at once, and nothing but an image waits for it."""
+
+    def __init__(self, interface: ImageInterface, allowed: AllowedHosts, send: Callable[[bytes], None]) -> None:
+        self.holds = Holds(send)
+        self._allowed, self._processing = allowed, Processing(interface, PROCESSES)
+        self._turns = asyncio.Semaphore(MOST_LOADING)
+
+    async def load(self, waiting: Waiting[Result], run: Callable[[Callable[[], Result]], Awaitable[Result]]) -> Result:
+        """A generation that the work makes is to start at once, since only then do its images count as held."""
+        await self._fetch([picture for picture in waiting.pictures if picture.is_remote])
+        async with self._turns:
+            await self.holds.wait_for_room()
+            try:
+                await self._process(waiting.pictures, waiting.salt)
+                return await run(waiting.work)
+            finally:
+                for picture in waiting.pictures:
+                    picture.become(None)
+
+    def close(self, reason: str) -> None:
+        self.holds.close(reason)
+        self._processing.close()
+
+    async def _fetch(self, remote: list[Picture]) -> None:
+        if not remote:
+            return
+        if not self._allowed:
+            problem = "remote images are off: send a data URL, or allow its host with --allowed-media-domains"
+            raise BadRequestError(remote[0].where, problem)
+        fetch_all = await asyncio.to_thread(_import_fetcher)
+        await fetch_all(remote, self._allowed)
+
+    async def _process(self, pictures: list[Picture], salt: str) -> None:
+        process, sizes = partial(self._processing.process, salt=salt), dict[bytes, int]()
+        jobs = [_POOL.submit(process, each.source, each.where, is_small=each.is_small) for each in pictures]
+        try:
+            for picture, job in zip(pictures, jobs, strict=True):
+                picture.become(await asyncio.wrap_future(job))
+                sizes[picture.processed.image.digest] = len(message_of(picture.processed.image))
+                if sum(sizes.values()) > MOST_REQUEST_BYTES:
+                    problem = f"with it, the request's processed images exceed the limit of {MOST_REQUEST_BYTES} bytes"
+                    raise BadRequestError(picture.where, problem)
+        finally:
+            for job in jobs:
+                job.cancel()
+
+
+def _import_fetcher() -> Callable[[list[Picture], AllowedHosts], Awaitable[None]]:
+    """aiohttp takes a fifth of a second."""
+    from cypris.images.fetching import fetch_all
+
+    return fetch_all
