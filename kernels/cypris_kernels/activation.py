@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from cypris_kernels import card
+from cypris_kernels import card, cpu
 from cypris_kernels.card import await_inputs
+from cypris_kernels.cpu.layer import activate_cpu
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
@@ -39,6 +40,8 @@ _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     """If `gated`, x is [tokens, 2 * width], and the activation of its first half multiplies the second."""
+    if cpu.takes(x):
+        return activate_cpu(x, activation, gated)
     return (activate_triton if x.is_cuda else activate_reference)(x, activation, gated)
 
 

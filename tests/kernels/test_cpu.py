@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from cypris_kernels import cpu
+from cypris_kernels.activation import ACTIVATIONS, activate_reference
 from cypris_kernels.attention.reference import paged_attention_reference
-from cypris_kernels.cpu.layer import add_norm_cpu, paged_attention_cpu, rope_and_store_cpu
+from cypris_kernels.cpu.layer import activate_cpu, add_norm_cpu, paged_attention_cpu, rope_and_store_cpu
 from cypris_kernels.cpu.lora import add_low_rank_cpu
 from cypris_kernels.cpu.matmul import linear_cpu, look_up_cpu
 from cypris_kernels.linear import linear_reference
@@ -25,7 +26,7 @@ from cypris_kernels.packed.reference import dequantize_reference, packed_linear_
 from tests.support.compare import assert_lines_close
 from tests.support.lora import in_float32, random_slots
 from tests.support.packed import FORMS, name_of, random_packed
-from tests.support.paged import FLOAT8S, check_every_float8, paged_step
+from tests.support.paged import FLOAT8S, check_every_float8, paged_step, with_spans
 from tests.support.rope import VARIANTS, check_float8_rounding, check_float8_store, check_rope_and_store
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -66,7 +67,7 @@ def test_every_layout(form):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("outputs", "inputs"), [(6, 5), (202, 576), (50, 1571)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(6, 5), (202, 576), (50, 1571), (66, 2100)])
 def test_plain_weights(outputs, inputs, dtype):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     for tokens, gated in itertools.product([0, 1, 2, 3, 4, 5, 8, 301], [False, True]):
@@ -175,6 +176,35 @@ def test_attention(heads, kv_heads, head_size, dtype, page_size, window, float8)
     step = paged_step(sequences, heads, kv_heads, head_size, dtype, page_size, window, float8=float8)
     arguments = step.queries, 0.3, step.tokens, step.cache
     assert_lines_close(paged_attention_cpu(*arguments), paged_attention_reference(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "dtype", "options"),
+    [
+        (3, 3, 32, torch.float32, {}),
+        (36, 2, 26, torch.float32, {"page_size": 32}),
+        (4, 2, 80, torch.bfloat16, {"window": 60}),
+        (2, 1, 64, torch.float16, {"float8": FLOAT8S[0]}),
+    ],
+)
+def test_attention_of_whole_prompts(heads, kv_heads, head_size, dtype, options):
+    lengths = [1, 2, 15, 16, 17, 33, 49, 130]
+    step = paged_step(
+        [*((length, length) for length in lengths), (70, 100)], heads, kv_heads, head_size, dtype, **options
+    )
+    step = with_spans(step, [*([(0, length)] for length in lengths), [(31, 97)]])
+    arguments = step.queries, 0.3, step.tokens, step.cache
+    assert_lines_close(paged_attention_cpu(*arguments), paged_attention_reference(*arguments))
+
+
+@pytest.mark.parametrize("activation", sorted(set(ACTIVATIONS.values())))
+def test_activations(activation):
+    for dtype, gated in itertools.product(DTYPES, [False, True]):
+        x = (torch.randn(19, 202) * 4).to(dtype)
+        assert_lines_close(activate_cpu(x, activation, gated), activate_reference(x.double(), activation, gated))
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e30, 1e9, torch.inf, torch.nan])])[None]
+    expected = activate_reference(x.double(), activation, False).float()
+    torch.testing.assert_close(activate_cpu(x, activation, False), expected, rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
 @pytest.mark.parametrize("float8", FLOAT8S)

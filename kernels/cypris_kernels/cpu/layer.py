@@ -1,4 +1,4 @@
-"""The calls into layer.c."""
+"""The calls into layer.c and attention.c."""
 
 import struct
 from typing import TYPE_CHECKING
@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 
 NO_WINDOW = 2**31
 CACHE_TYPES = TYPES | {torch.float8_e4m3fn: 8, torch.float8_e5m2: 9}  # As in float8.h.
+FUNCTIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "relu2": 4}  # As in layer.c.
 
-_CACHE = struct.Struct("10q")
+_CACHE, _ACTIVATION = struct.Struct("10q"), struct.Struct("7q")
 _NORM, _ROPE, _ATTENTION = struct.Struct("10q d"), struct.Struct("80s 5q 13q d"), struct.Struct("80s 5q 5q 2d")
 
 
@@ -33,6 +34,13 @@ def add_norm_cpu(
     out = torch.empty_like(stream) if out is None else out
     tensors = out.data_ptr(), stream.data_ptr(), address(update), weight.data_ptr(), address(bias)
     call("add_norm", _NORM.pack(*tensors, TYPES[stream.dtype], *stream.shape, *style, eps))
+    return out
+
+
+def activate_cpu(x: Tensor, activation: str, gated: bool) -> Tensor:
+    x, out = x.contiguous(), x.new_empty(len(x), x.shape[1] >> gated)
+    sizes = TYPES[x.dtype], *out.shape, FUNCTIONS[activation], gated
+    call("activate", _ACTIVATION.pack(out.data_ptr(), x.data_ptr(), *sizes))
     return out
 
 

@@ -1,4 +1,4 @@
-"""The calls into matmul.c."""
+"""The calls into matmul.c and float_matmul.c."""
 
 import struct
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,10 +16,11 @@ BLOCK = 32
 KINDS = {"float8": 4, "table": 5, "row tables": 5}
 INTEGERS = {8: 3, 2: 6, 3: 7, 4: 8, 5: 9, 6: 10}
 SHIFTS = {None: 0, "zeros": 1, "offsets": 2}
+MANY_TOKENS = 128  # They pay for transposing the weights.
 
 _MATRIX, _PLAIN_MATRIX = struct.Struct("15q"), struct.Struct("5q 80x")
 _PRODUCT, _LOOK_UP = struct.Struct("120s 7q"), struct.Struct("120s 4q")
-_RUNS = struct.Struct("3q")
+_RUNS, _FLOATS = struct.Struct("3q"), struct.Struct("7q")
 
 
 class Runs(NamedTuple):
@@ -41,6 +42,10 @@ def linear_cpu(
     assert width == inputs
     bias, bias_type = (None, 0) if bias is None else (bias.contiguous(), TYPES[bias.dtype])
     out = x.new_empty((tokens, (rows if runs is None else rows // len(runs.tokens)) >> gated))
+    has_many = tokens >= MANY_TOKENS and runs is None and not gated
+    if has_many and isinstance(weight, Tensor) and x.dtype == weight.dtype == torch.float32 and not bias_type:
+        call("multiply_floats", _FLOATS.pack(*map(address, (out, x, weight, bias)), tokens, rows, inputs))
+        return out
     job = _PRODUCT.pack(matrix, out.data_ptr(), x.data_ptr(), address(bias), TYPES[x.dtype], bias_type, tokens, gated)
     if runs is not None:
         job += _RUNS.pack(runs.tokens.data_ptr(), address(runs.orders), len(runs.tokens))

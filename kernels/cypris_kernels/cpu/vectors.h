@@ -11,6 +11,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define PADDED(count) (CEIL_DIV(count, LANES) * LANES)
 
 #if defined(__AVX512F__) && defined(__AVX512DQ__) && defined(__AVX512BW__) && defined(__FMA__)
 #define LANES 16
@@ -116,6 +117,29 @@ INLINE FourFloats four_sums(Floats a, Floats b, Floats c, Floats d) {
     __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xEE);
     return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 #endif
+}
+
+// The lanes of the first or the second halves of two vectors, in turns.
+INLINE Floats interleave(Floats a, Floats b, int half) {
+#if LANES == 16
+    return _mm512_permutex2var_ps(a, (__m512i)(LANE_NUMBERS / 2 + LANE_NUMBERS % 2 * 16 + half * 8), b);
+#elif LANES == 8
+    __m256 low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    return half ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
+#else
+    return half ? vzip2q_f32(a, b) : vzip1q_f32(a, b);
+#endif
+}
+
+// Of a square of LANES lines. The strides are in floats.
+INLINE void transpose(float *to, Size to_stride, const float *from, Size from_stride) {
+    Floats lines[LANES], mixed[LANES];
+    UNROLLED for (int n = 0; n < LANES; n++) lines[n] = LOAD(Floats, from + n * from_stride);
+    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        UNROLLED for (int n = 0; n < LANES; n++) mixed[n] = interleave(lines[n / 2], lines[n / 2 + LANES / 2], n % 2);
+        UNROLLED for (int n = 0; n < LANES; n++) lines[n] = mixed[n];
+    }
+    UNROLLED for (int n = 0; n < LANES; n++) STORE(to + n * to_stride, lines[n]);
 }
 
 // For a vector with several uses: GCC would read it from memory for each, and reads are scarcer than arithmetic.

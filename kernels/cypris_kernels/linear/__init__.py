@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cypris_kernels import cpu
-from cypris_kernels.activation import silu_gate
+from cypris_kernels.activation import silu_gate, silu_gate_reference
 from cypris_kernels.cpu.matmul import linear_cpu
 from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
 from cypris_kernels.linear.streaming import linear_triton
@@ -36,4 +36,4 @@ def linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool
         out = (out if bias is None else out + bias).to(x.dtype)
     else:
         out = torch.nn.functional.linear(x, weight, bias)
-    return silu_gate(out) if gated else out
+    return (silu_gate if x.is_cuda else silu_gate_reference)(out) if gated else out
