@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from cypris.errors import BadRequestError
 from cypris.images.processors import Processed
@@ -114,7 +115,7 @@ def test_a_text_model_imports_no_image_library():
 def test_the_real_smolvlm_gets_transformers_tokens_and_pixels():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     theirs = transformers.Idefics3Processor(
-        transformers.Idefics3ImageProcessorPil.from_pretrained(name),
+        Idefics3ImageProcessorPil.from_pretrained(name),
         transformers.AutoTokenizer.from_pretrained(name),
         image_seq_len=64,
     )

@@ -139,7 +139,8 @@ def test_limits_name_their_flags(folder_of, strings):
 def test_cutting_text_shortens_the_span_around_it(folder_of):
     with Frontend(folder_of("paligemma")) as frontend:
         prompt = frontend.text("abcdef", [ONE])
-        assert prompt.without(prompt.images_end + 1, prompt.images_end + 4) == frontend.text("def", [ONE])
+        end = prompt.images[0].end
+        assert prompt.without(end + 1, end + 4) == frontend.text("def", [ONE])
 
 
 @pytest.mark.slow

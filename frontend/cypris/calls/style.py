@@ -57,9 +57,6 @@ class ChatStyle:
             variables["reasoning_effort"] = min(offered, key=lambda one: abs(EFFORTS.index(one) - wanted))
         return variables
 
-    def prompt(self, *args: Any, **kwargs: Any) -> list[int]:
-        return self.build(*args, **kwargs).tokens
-
     def build(
         self, messages: list[Message], use: ToolUse, variables: dict[str, Any], *, add_bos: bool, open_ended: bool
     ) -> Prompt:

@@ -26,13 +26,8 @@ class Prompt(Struct, frozen=True):
     whole_spans: list[Span] = []
     image_data: dict[bytes, Image] = {}  # By digest.
 
-    @property
-    def images_end(self) -> int:
-        """After the last feature."""
-        return self.images[-1].end if self.images else 0
-
     def without(self, start: int, end: int) -> "Prompt":
-        """Less those tokens, which lie after `images_end`."""
+        """Less those tokens, which lie after the last image."""
         spans = [(first, max(min(last, start), last - (end - start))) for first, last in self.whole_spans]
         return Prompt(self.tokens[:start] + self.tokens[end:], self.images, spans, self.image_data)
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import re
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -13,6 +14,12 @@ from cypris_proto.images import Image, ImageInterface
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
+
+# transformers' image processors, by the starts of their names.
+FOLDERS = {
+    name: name.lower()
+    for name in ("Blip", "Chameleon", "CLIP", "Fuyu", "Gemma3", "Idefics3", "Llava", "Siglip", "SmolVLM")
+} | {"GotOcr2": "got_ocr2", "LlavaNext": "llava_next", "Qwen2VL": "qwen2_vl"}
 
 Arrays = dict[str, Any]  # Of numpy.
 Pieces = list[str | int]  # What stands for an image in a prompt: text, and the lengths of its runs of features.
@@ -43,7 +50,8 @@ class Processor(ABC):
     encodes_apart = False  # The text between images is encoded a stretch at a time.
     whole: Literal["nothing", "runs", "prompt"] = "nothing"  # Whose tokens see one another.
     most_ratio = 200  # Of the longer side to the shorter.
-    image_processor = ""  # transformers' class, where the settings name none.
+    image_processor = ""  # One of FOLDERS, for settings that name none of them.
+    needs_torch = False  # transformers imports it wherever it is installed, but few processors use it.
 
     def __init__(self, interface: ImageInterface) -> None:
         self.interface = interface
@@ -97,12 +105,12 @@ class Processor(ABC):
     @functools.cached_property
     def library(self) -> Any:
         """transformers' image processor, in the variant that needs no torchvision."""
-        import transformers
-
         settings = self.interface.image_processor
-        named = re.sub("(Fast|Pil)$", "", settings.get("image_processor_type") or "")
-        kind = getattr(transformers, f"{named}Pil", None) or getattr(transformers, f"{self.image_processor}Pil")
-        return kind.from_dict(settings)
+        named = (settings.get("image_processor_type") or "").partition("ImageProcessor")[0]
+        name = named if named in FOLDERS else self.image_processor
+        # Not from the top of the package, where 5.17 wants torchvision for some of these too.
+        module = importlib.import_module(f"transformers.models.{FOLDERS[name]}.image_processing_pil_{FOLDERS[name]}")
+        return getattr(module, f"{name}ImageProcessorPil").from_dict(settings)
 
     @functools.cached_property
     def config(self) -> Any:

@@ -9,7 +9,7 @@ class Gemma3(Processor):
     placeholder, feature_token = "<start_of_image>", "<image_soft_token>"
     controls = ("<end_of_image>",)
     whole = "runs"
-    image_processor = "Gemma3ImageProcessor"
+    image_processor = "Gemma3"
 
     def cut(self, picture: Picture) -> Cut:
         if self.library.do_pan_and_scan:
@@ -22,7 +22,7 @@ class PaliGemma(Processor):
     template = plain_template(between="\n")
     needs_bos = images_first = True
     whole = "prompt"
-    image_processor = "SiglipImageProcessor"
+    image_processor = "Siglip"
 
     def cut(self, picture: Picture) -> Cut:
         arrays = self.run(picture)
@@ -37,7 +37,7 @@ class Chameleon(Processor):
     START, END, TURN_END = controls = ("<racm3:break>", "<eoss>", "<reserved08706>")
     template = plain_template(between=TURN_END)
     most_ratio = 50  # The shorter side is scaled up before the middle is cut out.
-    image_processor = "ChameleonImageProcessor"
+    image_processor = "Chameleon"
 
     def cut(self, picture: Picture) -> Cut:
         arrays = self.run(picture)
@@ -56,7 +56,7 @@ class Blip2(Processor):
         "{% else %}{{ turn.content }}{% endif %}{% endfor %}"
     )
     images_first = True
-    image_processor = "BlipImageProcessor"
+    image_processor = "Blip"
 
     def cut(self, picture: Picture) -> Cut:
         return Cut(self.run(picture), [self.config.num_query_tokens])

@@ -9,7 +9,7 @@ class QwenVl(Processor):
     placeholder = feature_token = "<|image_pad|>"
     written = "<|vision_start|>{}<|vision_end|>"
     controls = ("<|vision_start|>", "<|vision_end|>")
-    image_processor = "Qwen2VLImageProcessor"
+    image_processor = "Qwen2VL"
 
     def cut(self, picture: Picture) -> Cut:
         arrays = self.run(picture)
@@ -23,7 +23,8 @@ class Fuyu(Processor):
     ANSWER = "<0x04>"
     template = plain_template(between="\n")
     images_first = encodes_apart = True
-    image_processor = "FuyuImageProcessor"
+    image_processor = "Fuyu"
+    needs_torch = True
 
     def cut(self, picture: Picture) -> Cut:
         padded, patch = self.run(picture), self.library.patch_size

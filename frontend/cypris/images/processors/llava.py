@@ -11,7 +11,7 @@ LONGEST_PADDED_SIDE = 8192
 class Llava(Processor):
     written = "{}\n"
     most_ratio = 50  # The shorter side is scaled up before the middle is cut out.
-    image_processor = "CLIPImageProcessor"
+    image_processor = "CLIP"
 
     def __init__(self, interface: ImageInterface) -> None:
         super().__init__(interface)
@@ -32,7 +32,7 @@ class Llava(Processor):
 
 class LlavaNext(Llava):
     most_ratio = Processor.most_ratio
-    image_processor = "LlavaNextImageProcessor"
+    image_processor = "LlavaNext"
 
     def cut(self, picture: Picture) -> Cut:
         from transformers.image_processing_utils import select_best_resolution

@@ -7,7 +7,7 @@ from cypris.images.processors.base import Cut, Pieces, Processor
 
 class Idefics3(Processor):
     EDGE, OVERVIEW = controls = ("<fake_token_around_image>", "<global-img>")
-    image_processor = "Idefics3ImageProcessor"
+    image_processor = "Idefics3"
 
     def cut(self, picture: Picture) -> Cut:
         arrays = self.run(picture, return_row_col_info=True, do_pad=False)  # Tiles are alike, and need no mask.
@@ -26,7 +26,7 @@ class InternVl(Processor):
     placeholder = feature_token = "<IMG_CONTEXT>"
     written = "{}\n"
     START, END = controls = ("<img>", "</img>")
-    image_processor = "GotOcr2ImageProcessor"
+    image_processor = "GotOcr2"
 
     def cut(self, picture: Picture) -> Cut:
         arrays = self.run(picture, crop_to_patches=True)  # Published settings say false, and transformers overrides it.
