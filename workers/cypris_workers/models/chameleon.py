@@ -42,7 +42,7 @@ class TextWriter(CausalLM):
     def logits(self, stream: Tensor) -> Tensor:
         logits = super().logits(stream)
         for run in self._barred:
-            logits[:, run].fill_(torch.finfo(logits.dtype).min)
+            logits[:, run].fill_(-torch.inf)
         return logits
 
 
