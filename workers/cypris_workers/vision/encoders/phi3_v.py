@@ -49,7 +49,8 @@ class CropEmbedding(nn.Module):
         crops = canvas.unfold(1, CROP, CROP).unfold(2, CROP, CROP).movedim(0, 2)  # [down, across, 3, CROP, CROP]
         encoded = by_few_tiles(self._encode, torch.cat([crops.flatten(0, 1), whole]), PATCHES)
         merged = [self._in_rows(encoded[:-1], len(crops)), self.glb_GN[0], self._in_rows(encoded[-1:], 1)]
-        return self.img_projection.forward(torch.cat(merged))
+        features: Tensor = self.img_projection(torch.cat(merged))
+        return features
 
     def _encode(self, crops: Tensor) -> Tensor:
         clip = self.img_processor
@@ -67,6 +68,7 @@ class CropEmbedding(nn.Module):
 
 class Phi3V(Encoder):
     ADJUSTABLE: ClassVar[Names] = Cropping.__struct_fields__
+    UNUSED: ClassVar[Names] = (r"\.wte\.",)  # A second name for the language model's embedding.
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
