@@ -163,6 +163,13 @@ def test_a_refusal_names_its_cause(settings, path, body, cause):
     assert status == 400 and cause in reply["error"]["message"]
 
 
+def test_a_model_that_only_generates_says_so():
+    (greeting := welcome()).abilities = Abilities()
+    for path, body in [("/v1/embeddings", {"input": "a"}), ("/rerank", {"query": "a", "documents": ["b"]})]:
+        status, reply = call(greeting, path, body)
+        assert status == 400 and "/v1/completions" in reply["error"]["message"]
+
+
 @contextlib.asynccontextmanager
 async def big_batch():
     """Its client leaves when told. The engine answers nothing by itself."""

@@ -202,3 +202,10 @@ def test_interrupted_runs_resume(tiny, tmp_path):
         assert service.process.wait(120) == 0
     assert [(result["custom_id"], result["error"]) for result in read(out)] == [(name, None) for name in names]
     assert set(kept) < set(out.read_bytes().splitlines())
+
+
+def test_options_that_were_once_ignored_do_not_keep_a_file_from_resuming():
+    same = ModelConfig(model="m", task="generate", language_model_only=True, limit_mm_per_prompt={"image": 1})
+    assert (
+        model_digest(same) == model_digest(ModelConfig(model="m")) != model_digest(ModelConfig(model="m", task="embed"))
+    )

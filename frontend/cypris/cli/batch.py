@@ -19,5 +19,5 @@ def run_batch(parser: argparse.ArgumentParser, words: list[str]) -> int:
     from cypris.offline.batch import run
     from cypris.offline.engine import LocalEngine
 
-    start = partial(LocalEngine, level, model, engine, parallel)
+    start = partial(LocalEngine, level, model, engine, parallel, options.allowed_media_domains)
     return run.run_batch(options, model, start, loud=level in ("debug", "info"), adapters=engine.adapters)

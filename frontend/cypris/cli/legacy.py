@@ -36,7 +36,7 @@ RETIRED = {
     "no API pages are served": "--disable-fastapi-docs",
     "llguidance is the one grammar backend": "--guided-decoding-backend=",
     "tool calls and reasoning are on unless their parser is none": "--enable-auto-tool-choice --enable-reasoning",
-    "processed images are always cached": "--mm-processor-cache-gb= --disable-mm-preprocessor-cache",
+    "a frontend always caches 1 GiB of processed images": "--mm-processor-cache-gb= --disable-mm-preprocessor-cache",
     "adapters have the model's type, and are split as its layers are": """--lora-dtype= --fully-sharded-loras
         --specialize-active-lora""",
     "drafts are verified exactly, and have their logprobs": """--typical-acceptance-sampler-posterior-threshold=
@@ -61,11 +61,13 @@ ABSENT = {
     "beside speculation, only exact acceptance is offered": "--spec-decoding-acceptance-method=rejection_sampler",
     "llguidance is the one grammar backend": "--structured-outputs-config=",
     "they set --task": "--runner=auto,generate,pooling --convert=auto,embed,classify",
-    "send images as data URLs": "--allowed-local-media-path= --enable-prompt-embeds",
+    "send images as data URLs, or see --allowed-media-domains": "--allowed-local-media-path=",
+    "a prompt is text, token ids or images": "--enable-prompt-embeds",
     "the tokenizer is the Hugging Face one": "--tokenizer-mode=auto,fast,hf --skip-tokenizer-init",
     "a tokenizer's code comes from --tokenizer-revision": "--code-revision=",
-    "the template gets text, and each request's chat_template_kwargs": """--chat-template-content-format=auto,string
-        --default-chat-template-kwargs= --trust-request-chat-template""",
+    "the template itself shows whether it takes text or parts": "--chat-template-content-format=auto,string,openai",
+    "a request brings chat_template_kwargs, but no template": """--default-chat-template-kwargs=
+        --trust-request-chat-template""",
     "edit the model's config.json": """--hf-overrides= --hf-config-path= --config-format=auto,hf --model-impl=auto,vllm
         --disable-sliding-window""",
     "edit the model's generation_config.json": "--generation-config=auto --override-generation-config=",

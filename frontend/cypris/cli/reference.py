@@ -14,7 +14,7 @@ INTRODUCTION = """\
 
 `cypris run MODEL` and `cypris plan MODEL` take all of these, except those that are only for other commands.
 `cypris engine MODEL` takes run's without HTTP, and `cypris frontend` takes HTTP, the link and logging.
-`cypris run-batch MODEL` and `LLM(...)` take run's without HTTP and the link.
+`cypris run-batch MODEL` and `LLM(...)` take run's without HTTP and the link, but with `--allowed-media-domains`.
 
 In a flag, `_` equals `-`. A switch may be followed by `true` or `false`, and `--no-NAME` turns it off. A list is
 several words, or one JSON array.

@@ -53,19 +53,17 @@ def read_body(raw: bytes, kind: type[Body]) -> tuple[Body, list[str]]:
 
 
 def prepare(body: Body, engine: EngineClient, model: ServedModel) -> Order:
-    pooling = model.abilities.pooling
-    apart = bool(pooling and pooling.task == "embed")
     if isinstance(body, EmbeddingBody):
         prefix, request = "embd", body.embed("input", body.inputs())
         results: Callable[[PoolingRun], Json] = partial(_embedded, body.encoding_format == "base64")
     elif isinstance(body, RerankBody):
-        if pooling and not apart and pooling.width > 1:
+        if (pooling := model.abilities.pooling) and pooling.task == "score" and pooling.width > 1:
             raise BadRequestError("model", f"this model has {pooling.width} labels, and so no one order: use /v1/score")
-        request = body.score(("query", "documents"), [text_of(body.query)], list(map(text_of, body.documents)), apart)
+        request = body.score(model, ("query", "documents"), [text_of(body.query)], list(map(text_of, body.documents)))
         prefix, results = "rerank", partial(_ranked, body)
     else:
         (first, queries), (second, texts) = body.side("queries", "text_1"), body.side("documents", "text_2")
-        prefix, request, results = "score", body.score((first, second), queries, texts, apart), _scored
+        prefix, request, results = "score", body.score(model, (first, second), queries, texts), _scored
     run = PoolingRun(engine, model, request)
     check_count(request, run.pooling)
     return Order(f"{prefix}-{secrets.token_hex(16)}", model.reply_name(body.model), run, results)

@@ -11,7 +11,7 @@ from cypris.engine_client import EngineClient
 from cypris.errors import ApiError
 from cypris.http.body import ignored_fields_header
 from cypris.http.intake import answer_body
-from cypris.http.replies import error_response, json_response, log
+from cypris.http.replies import error_response, json_response, log, until_disconnect
 
 TRUNCATED_HEADER = "x-cypris-truncated-inputs"
 
@@ -43,7 +43,7 @@ class _OrderResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         run, started = self._order.run, time.monotonic()
-        answer, watcher = asyncio.create_task(self._answer(scope)), asyncio.create_task(_disconnect(receive))
+        answer, watcher = asyncio.create_task(self._answer(scope)), asyncio.create_task(until_disconnect(receive))
         try:
             await asyncio.wait([answer, watcher], return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
@@ -67,8 +67,3 @@ class _OrderResponse(Response):
             return error_response(error, scope)
         headers = self._extra_headers | ({TRUNCATED_HEADER: str(run.truncated)} if run.truncated else {})
         return await self._order.word(lambda reply: json_response(reply, 200, headers))
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from cypris.embeddings.request import PoolingRequest, Text, Texts
 from cypris.errors import BadRequestError
 from cypris.generation.fields import Count, ModelBody
+from cypris.served_model import ServedModel
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -51,8 +52,11 @@ class ScoreSettings(PoolingBody, kw_only=True):
     use_activation: bool = True
     max_tokens_per_doc: Count = 0
 
-    def score(self, fields: tuple[str, str], queries: list[Text], texts: list[Text], apart: bool) -> PoolingRequest:
-        """Texts that are embedded `apart` get the checkpoint's prompts for queries and for documents."""
+    def score(
+        self, model: ServedModel, fields: tuple[str, str], queries: list[Text], texts: list[Text]
+    ) -> PoolingRequest:
+        """Texts that are embedded apart get the checkpoint's prompts for queries and for documents."""
+        apart = (pooling := model.abilities.pooling) and pooling.task == "embed"
         return self.request(
             Texts(fields[1], texts, "document", self.max_tokens_per_doc),
             Texts(fields[0], queries, self.prompt_name or ("query" if apart else None)),

@@ -1,13 +1,15 @@
-"""Keeps the engine supplied from any number of generations, with a bounded number under way."""
+"""Keeps the engine supplied from any number of jobs, with a bounded number under way."""
 
 import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from cypris.embeddings.dialects import Order
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError, EngineDownError
 from cypris.generation import Delta, Generation
 from cypris.generation.fields import SamplingBody
+from cypris.http.replies import Json
 from cypris.images.loader import Waiting
 from cypris.offline.progress import Progress
 from cypris.openai.requests import once_seen
@@ -29,6 +31,17 @@ class Job:
     def size(self) -> tuple[int, int]:
         """Its sequences and its prompts' tokens."""
         return self.generation.request.sequences, self.generation.prompt_tokens
+
+    async def run(self, progress: Progress) -> None:
+        deltas: list[Delta] = []
+        try:
+            self.generation.start()
+            async for batch in self.generation:
+                deltas += batch
+                progress.tokens += len(batch)
+            self.finish(deltas)
+        finally:
+            self.generation.cancel()
 
 
 @dataclass(frozen=True)
@@ -53,6 +66,25 @@ class LateJob:
             raise ApiError(500, repr(error)) from error
 
 
+@dataclass(frozen=True)
+class PoolingJob:
+    order: Order
+    characters: int  # Its texts are not yet tokenized, so these stand in for their tokens.
+    finish: Callable[[Json], None]
+    fail: Callable[[ApiError], None]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.order.run.vectors), self.characters
+
+    async def run(self, progress: Progress) -> None:
+        await self.order.run.run()
+        self.finish(await self.order.word(lambda reply: reply))
+
+
+AnyJob = Job | LateJob | PoolingJob
+
+
 def draw_seed(body: SamplingBody, model: ServedModel) -> int:
     """For a late job, ahead of time. They are made in no fixed order, and a run is to be repeatable."""
     return model.seeds.getrandbits(63) if body.seed == -1 else body.seed
@@ -67,7 +99,7 @@ def chat_job(
     return LateJob(engine, outcome, body.best_of or body.n, fail)
 
 
-async def feed(jobs: Iterable[Job | LateJob | None], rows: int, progress: Progress) -> None:
+async def feed(jobs: Iterable[AnyJob | None], rows: int, progress: Progress) -> None:
     """Jobs are taken as there is room; None is one that could not be made.
 
     An exception, or cancelling this, frees all that are under way.
@@ -83,7 +115,7 @@ async def feed(jobs: Iterable[Job | LateJob | None], rows: int, progress: Progre
                 continue
             if isinstance(job, LateJob):
                 await late.acquire()
-            task = asyncio.create_task(_run(job, progress) if isinstance(job, Job) else _run_late(job, late, progress))
+            task = asyncio.create_task(_run(job, late, progress))
             running[task] = size = job.size
             task.add_done_callback(ended.put_nowait)
             sequences, tokens = sequences + size[0], tokens + size[1]
@@ -99,33 +131,17 @@ async def feed(jobs: Iterable[Job | LateJob | None], rows: int, progress: Progre
         await asyncio.gather(*running, return_exceptions=True)
 
 
-async def _run_late(late: LateJob, place: asyncio.Semaphore, progress: Progress) -> None:
+async def _run(job: AnyJob, late: asyncio.Semaphore, progress: Progress) -> None:
+    """A late job comes with a place in `late`."""
     try:
-        job = await late.make()
-    except EngineDownError:
-        raise
-    except ApiError as error:
-        late.fail(error)
-        progress.done += 1
-        return
-    finally:
-        place.release()
-    await _run(job, progress)
-
-
-async def _run(job: Job, progress: Progress) -> None:
-    deltas: list[Delta] = []
-    try:
-        job.generation.start()
-        async for batch in job.generation:
-            deltas += batch
-            progress.tokens += len(batch)
+        if isinstance(job, LateJob):
+            try:
+                job = await job.make()
+            finally:
+                late.release()
+        await job.run(progress)
     except EngineDownError:
         raise
     except ApiError as error:
         job.fail(error)
-    else:
-        job.finish(deltas)
-    finally:
-        job.generation.cancel()
     progress.done += 1

@@ -44,7 +44,7 @@ class LLM:
         given = {"model": os.fspath(model), "tokenizer": tokenizer, "disable_log_stats": True} | options
         self._engine = LocalEngine(*read_arguments(given))
         self._orders = Orders(self._engine)
-        self._pooler = Pooler(self._engine, self._orders.adapters)
+        self._pooler = Pooler(self._engine)
         self._with_template = functools.lru_cache(KEPT_TEMPLATES)(with_template)
         weakref.finalize(self, self._engine.close)
 
@@ -71,15 +71,16 @@ class LLM:
         guided_options_request: Any = None,
         **lacking: Any,
     ) -> list[RequestOutput]:
-        """A result for each prompt, in their order. All are checked before any runs.
+        """A result for each prompt, in their order. All are checked before any runs, but for their images.
 
-        A prompt is text, token ids, {"prompt": ...} or {"prompt_token_ids": ...}. Like the sampling, an adapter is
-        for all prompts, or in a list with one, or None, for each.
+        A prompt is text, token ids, {"prompt": ...} or {"prompt_token_ids": ...}, to which images are added as
+        "multi_modal_data": {"image": ...}. Like the sampling, an adapter is for all prompts, or in a list with one, or
+        None, for each.
         """
         refuse_lacking("generate", lacking)
         inputs, adapters = list_prompts(prompts, prompt_token_ids), (lora_request, prompt_adapter_request)
         guide = guided_options_request
-        answers = self._answer("prompt", inputs, _read_prompt, sampling_params, adapters, use_tqdm, guide)
+        answers = self._answer("prompt", inputs, read_prompt, sampling_params, adapters, use_tqdm, guide)
         return [answer.result for answer in answers]
 
     def chat(
@@ -132,7 +133,7 @@ class LLM:
     ) -> list[BeamSearchOutput]:
         refuse_lacking("beam_search", lacking)
         inputs, adapters = list_prompts(prompts, None), (lora_request, prompt_adapter_request)
-        answers = self._answer("prompt", inputs, _read_prompt, params.as_sampling_params(), adapters, use_tqdm)
+        answers = self._answer("prompt", inputs, read_prompt, params.as_sampling_params(), adapters, use_tqdm)
         return [beam_search_output(*answer) for answer in answers]
 
     def embed(
@@ -141,13 +142,10 @@ class LLM:
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         use_tqdm: bool = True,
-        lora_request: LoRAs = None,
         **settings: Any,
     ) -> list[EmbeddingRequestOutput]:
         """An embedding of each prompt, in their order. `settings` are the fields of `PoolingParams`."""
-        inputs = list_prompts(prompts, prompt_token_ids)
-        with self._pooler.model(list_wishes(lora_request, None, len(inputs))) as model:
-            return self._pooler.embed(model, inputs, pooling_params, settings, use_tqdm)
+        return self._pooler.embed(list_prompts(prompts, prompt_token_ids), pooling_params, settings, use_tqdm)
 
     encode = embed  # Aphrodite's name.
 
@@ -158,13 +156,11 @@ class LLM:
         *,
         pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
-        lora_request: LoRAs = None,
         **settings: Any,
     ) -> list[ScoringRequestOutput]:
         """A score of each document, against one query or against its own: a cross-encoder's, or else the cosine."""
         sides = [list_prompts(queries, None), list_prompts(documents, None)]
-        with self._pooler.model(list_wishes(lora_request, None, len(sides[1]))) as model:
-            return self._pooler.score(model, sides, pooling_params, settings, use_tqdm)
+        return self._pooler.score(sides, pooling_params, settings, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What applies when a call gives none: the model's generation_config.json."""
@@ -216,10 +212,6 @@ def _settings(
     if len(params) != count:
         raise ValueError(f"there are {len(params)} sampling_params for {count} prompts: give one, or one for each")
     return map(settings, params)
-
-
-def _read_prompt(_: ServedModel, given: Any, body: CompletionBody) -> Read:
-    return read_prompt(given, body)
 
 
 def _as_transformers(model: ServedModel) -> Any:

@@ -15,11 +15,9 @@ from cypris.embeddings.tokenizing import Prompt
 from cypris.embeddings.vectors import Score, embedding, scores
 from cypris.errors import ApiError, BadRequestError
 from cypris.http.body import Body
-from cypris.offline.adapters import Adapters, Wish
 from cypris.offline.engine import EngineError, LocalEngine
 from cypris.offline.params import python_body
 from cypris.offline.progress import Progress
-from cypris.served_model import ServedModel
 from cypris_proto.engine_messages import Output
 
 log = logging.getLogger(__name__)
@@ -74,27 +72,24 @@ Params = PoolingParams | Sequence[PoolingParams] | None
 Facts = tuple[list[int], int, bool]  # Of one prompt: its tokens, those that were cached, and whether it was cut.
 
 
+@contextmanager
+def _python_errors() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        raise (ValueError if error.status == 400 else EngineError)(str(error)) from None
+
+
 class Pooler:
-    def __init__(self, engine: LocalEngine, adapters: Adapters) -> None:
-        self._engine, self._adapters, self._ids = engine, adapters, map(str, itertools.count())
+    def __init__(self, engine: LocalEngine) -> None:
+        self._engine, self._model, self._ids = engine, engine.catalog.base, map(str, itertools.count())
 
-    @contextmanager
-    def model(self, wishes: list[Wish | None]) -> Iterator[ServedModel]:
-        """For the length of a call, whose errors become Python's."""
-        self._engine.require_alive()
-        if len(distinct := set(wishes)) > 1:
-            raise ValueError("lora_request: one adapter holds for all prompts of this call")
-        try:
-            with self._adapters.held([*distinct] or [None]) as (adapter,):
-                yield self._engine.catalog.under(adapter)
-        except ApiError as error:
-            raise (ValueError if error.status == 400 else EngineError)(str(error)) from None
-
+    @_python_errors()
     def embed(
-        self, model: ServedModel, prompts: list[Any], params: Params, keywords: dict[str, Any], shown: bool
+        self, prompts: list[Any], params: Params, keywords: dict[str, Any], shown: bool
     ) -> list[EmbeddingRequestOutput]:
         request = _settings(params, keywords, EmbeddingSettings).embed("prompts", _texts("prompts", prompts))
-        run, outputs = PoolingRun(self._engine.client, model, request), {}
+        run, outputs = PoolingRun(self._engine.client, self._model, request), {}
 
         def convert(index: int) -> None:
             outputs[index] = EmbeddingOutput(embedding(run, index).tolist())
@@ -102,14 +97,14 @@ class Pooler:
         facts = self._run(run, shown, convert)
         return [EmbeddingRequestOutput(next(self._ids), outputs[index], *own) for index, own in enumerate(facts)]
 
+    @_python_errors()
     def score(
-        self, model: ServedModel, sides: list[list[Any]], params: Params, keywords: dict[str, Any], shown: bool
+        self, sides: list[list[Any]], params: Params, keywords: dict[str, Any], shown: bool
     ) -> list[ScoringRequestOutput]:
-        names, pooling = ("queries", "documents"), model.abilities.pooling
+        names = "queries", "documents"
         queries, texts = map(_texts, names, sides)
-        apart = bool(pooling and pooling.task == "embed")
-        request = _settings(params, keywords, ScoreSettings).score(names, queries, texts, apart)
-        facts = self._run(run := PoolingRun(self._engine.client, model, request), shown)
+        request = _settings(params, keywords, ScoreSettings).score(self._model, names, queries, texts)
+        facts = self._run(run := PoolingRun(self._engine.client, self._model, request), shown)
         return [
             ScoringRequestOutput(next(self._ids), ScoringOutput(score), *own)
             for score, own in zip(scores(run), facts[run.first_text :], strict=True)
@@ -117,6 +112,7 @@ class Pooler:
 
     def _run(self, run: PoolingRun, shown: bool, convert: Callable[[int], None] = lambda _: None) -> list[Facts]:
         """`convert` gets the index of each vector as it comes, while the engine works on the next."""
+        self._engine.require_alive()
         facts: dict[int, Facts] = {}
 
         def note(index: int, prompt: Prompt, output: Output) -> None:
@@ -138,7 +134,7 @@ def _settings(params: Params, keywords: dict[str, Any], kind: type[Body]) -> Bod
         raise TypeError("pooling_params must be one PoolingParams, which holds for all prompts of the call")
     fields = {name: value for name, value in (vars(params or PoolingParams()) | keywords).items() if value is not None}
     if strays := [name for name in fields if name not in kind.__struct_fields__]:
-        raise TypeError(f"LLM.{'embed' if kind is EmbeddingSettings else 'score'} has no setting {strays[0]!r}")
+        raise TypeError(f"LLM.{'embed' if kind is EmbeddingSettings else 'score'} does not take {strays[0]!r}")
     return python_body(fields, kind)
 
 

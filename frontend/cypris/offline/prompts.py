@@ -52,7 +52,7 @@ def list_conversations(messages: Any) -> list[Any]:
     return [items] if items and isinstance(items[0], Mapping) else items
 
 
-def read_prompt(given: Any, body: CompletionBody, model: Any = None) -> Read:
+def read_prompt(model: ServedModel, given: Any, body: CompletionBody) -> Read:
     """Tokens beat text."""
     if not isinstance(given, Mapping):
         given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
 
 from cypris.catalog import check_name
 from cypris.embeddings import dialects
@@ -17,12 +16,12 @@ from cypris.errors import ApiError, BadRequestError
 from cypris.http.replies import Json
 from cypris.offline.batch.ledger import Ledger, Line
 from cypris.offline.batch.lines import Envelope, numbered_lines
-from cypris.offline.batch.pooled import PooledLine, feed_pooled
 from cypris.offline.batch.results import Results, failure, model_digest, result_id, success
 from cypris.offline.engine import EngineError, LocalEngine
-from cypris.offline.feed import Job, feed
+from cypris.offline.feed import AnyJob, Job, PoolingJob, chat_job, feed
 from cypris.offline.progress import Progress
 from cypris.openai.intake import prepare
+from cypris.openai.schema import ChatBody
 from cypris.terminal.escapes import printable
 from cypris_proto.config import AdapterConfig, BatchConfig, ModelConfig
 from cypris_proto.errors import StartupError
@@ -118,9 +117,7 @@ class _Batch:
         try:
             with closing(engine), progress:
                 self._write_refusals()
-                jobs: Any = self._jobs(engine)  # Only those that the model serves can be made.
-                pools = engine.catalog.base.abilities.pooling
-                engine.run(feed_pooled(jobs, progress) if pools else feed(jobs, engine.rows, progress), progress.draw)
+                engine.run(feed(self._jobs(engine), engine.rows, progress), progress.draw)
         except BaseException:
             remedy = " Run the same command again to resume." if self._results.resumable else ""
             log.warning("Stopped with results for %d of %d lines.%s", sum(self._counts()), self._ledger.total, remedy)
@@ -131,7 +128,7 @@ class _Batch:
         for line, result in self._ledger.unanswered(refused=True):
             self._results.write(line.number, result, failed=True)
 
-    def _jobs(self, engine: LocalEngine) -> Iterator[Job | PooledLine | None]:
+    def _jobs(self, engine: LocalEngine) -> Iterator[AnyJob | None]:
         for line, text in self._ledger.unanswered(refused=False):
             try:
                 yield self._job(engine, line, text)
@@ -139,17 +136,17 @@ class _Batch:
                 self._fail(line, error if isinstance(error, ApiError) else ApiError(500, repr(error)))
                 yield None
 
-    def _job(self, engine: LocalEngine, line: Line, text: bytes) -> Job | PooledLine:
+    def _job(self, engine: LocalEngine, line: Line, text: bytes) -> AnyJob:
         body = Envelope(text).request().body
+        model, succeed, fail = engine.catalog.model(body.model), partial(self._succeed, line), partial(self._fail, line)
         if isinstance(body, dialects.Body):
-            order = dialects.prepare(body, engine.client, engine.catalog.model(body.model))
-            return PooledLine(order, len(text), partial(self._succeed, line), partial(self._fail, line))
-        generation, wording = prepare(body, engine.client, engine.catalog.model(body.model), self._options)
-        return Job(
-            generation,
-            lambda deltas: self._succeed(line, wording.whole(deltas)),
-            partial(self._fail, line),
-        )
+            return PoolingJob(dialects.prepare(body, engine.client, model), len(text), succeed, fail)
+
+        def make() -> Job:
+            generation, wording = prepare(body, engine.client, model, self._options)
+            return Job(generation, lambda deltas: succeed(wording.whole(deltas)), fail)
+
+        return chat_job(engine.client, model, body, make, fail) if isinstance(body, ChatBody) else make()
 
     def _succeed(self, line: Line, reply: Json) -> None:
         self._results.write(line.number, success(line, reply), failed=False)
