@@ -44,7 +44,9 @@ class _Process:
         command, (self._link, theirs) = [sys.executable, "-P", "-m", self._module], socket.socketpair()
         self._link.setblocking(True)  # Whatever the program's default timeout.
         with theirs:
-            self._process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True)
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
+            )
         self._stop = weakref.finalize(self, _stop, self._process, self._link)
         self._unsent = [self._setup]
 

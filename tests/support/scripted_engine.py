@@ -44,6 +44,7 @@ class Frontend:
         self._app = build_app(client, HttpConfig())
         self.script, self.per_output, self.instead = [], 1, None
         self.submitted, self.changes, self._stored = asyncio.Queue(), asyncio.Queue(), {}
+        self.held, self.holds = {}, 0  # The images by digest, and how many have ever come.
 
     async def tell(self, *news):
         """Returns when the frontend has read them."""
@@ -61,12 +62,15 @@ class Frontend:
         scope = {"type": "http", "method": method or ("GET" if body is None else "POST"), "path": path}
         scope |= {"root_path": "", "query_string": query.encode(), "headers": []}
         incoming, sent = asyncio.Queue(), []
+        self.hang_up = lambda: incoming.put_nowait({"type": "http.disconnect"})  # As the latest call's client.
         incoming.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
 
         async def send(message):
             sent.append(message)
 
         await self._app(scope, incoming.get, send)
+        if not sent:
+            return None, None
         text = b"".join(message["body"] for message in sent[1:]).decode()
         return sent[0]["status"], json.loads(text) if text.startswith("{") else text
 
@@ -74,17 +78,26 @@ class Frontend:
         while True:
             match msgspec.msgpack.decode((await self._router.recv_multipart())[1], type=messages.ToEngine):
                 case messages.Submit(request):
+                    assert all(self.held[use.digest].features == use.features for use in request.images)
                     self.submitted.put_nowait(request)
                     self.play(request)
+                case messages.HoldImage(image):
+                    assert image.digest not in self.held
+                    self.held[image.digest], self.holds = image, self.holds + 1
+                case messages.ReleaseImage(digest):
+                    del self.held[digest]
                 case messages.Admin() as admin:
                     self.changes.put_nowait(admin)
                 case messages.MetricsQuery():
                     self.send(messages.Reply(b"up 1\n"))
                 case messages.StorePut() as put:
-                    self._stored[put.key] = put.answer
+                    self._stored[put.key, "answer"], self._stored[put.key, "history"] = (
+                        put.answer,
+                        put.question + put.answer,
+                    )
                     self.send(messages.Reply(b"1"))
-                case messages.StoreQuery(key):
-                    self.send(messages.Reply(self._stored.get(key, b"")))
+                case messages.StoreQuery(key, part):
+                    self.send(messages.Reply(self._stored.get((key, part), b"")))
 
     def play(self, request):
         """If the script ends before the request does, that stays open."""
@@ -114,9 +127,9 @@ class Frontend:
 
 
 @contextlib.asynccontextmanager
-async def frontend(greeting):
+async def frontend(greeting, media_domains=()):
     endpoint, context = temporary_endpoint(), zmq.asyncio.Context()
-    client, router = EngineClient(endpoint), context.socket(zmq.ROUTER)
+    client, router = EngineClient(endpoint, media_domains), context.socket(zmq.ROUTER)
     router.bind(endpoint.address)
     tasks = [asyncio.create_task(client.run())]
     try:
