@@ -140,6 +140,7 @@ def test_cutting_text_shortens_the_span_around_it(folder_of):
     with Frontend(folder_of("paligemma")) as frontend:
         prompt = frontend.text("abcdef", [ONE])
         end = prompt.images[0].end
+        assert frontend.text("abc", [ONE], open_ended=True).tokens == prompt.tokens[: end + 4]
         assert prompt.without(end + 1, end + 4) == frontend.text("def", [ONE])
 
 

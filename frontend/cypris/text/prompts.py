@@ -65,15 +65,25 @@ class PromptBuilder:
         return self._finish("prompt", self._markers.encode_plain(text), add_bos)
 
     def from_text_and_images(
-        self, text: str, images: list[Processed], *, add_bos: bool = True, placeholders: bool = True
+        self,
+        text: str,
+        images: list[Processed],
+        *,
+        add_bos: bool = True,
+        placeholders: bool = True,
+        open_ended: bool = False,
     ) -> Prompt:
-        """The images come first, unless the text has the family's placeholder for each, and `placeholders` count."""
+        """The images come first, unless the text has the family's placeholder for each, and `placeholders` count.
+
+        An `open_ended` prompt lacks what some families put after a question.
+        """
         if not images:
             return Prompt(self.from_text(text, add_bos=add_bos))
         assert self._placer
         _check_size("prompt", text)
         marked = self._placer.mark_text(text, len(images), placeholders=placeholders)
-        return self._checked("prompt", self._placer.place("prompt", marked, images, add_bos=add_bos))
+        prompt = self._placer.place("prompt", marked, images, add_bos=add_bos, open_ended=open_ended)
+        return self._checked("prompt", prompt)
 
     def from_messages(
         self,
