@@ -19,6 +19,7 @@ from typing import Any
 
 MOST_PROCESSES = 4
 MOST_MEMORY = 2**30
+MOST_SETUP_SECONDS = 120  # Of processor time.
 PATIENCE_SECONDS = 0.1  # How long a job waits for a busy process before another is started, which takes as long.
 
 Parcel = tuple[bytes, bytes]  # JSON and bulk. An empty one is answered in kind, once the process is ready.
@@ -144,6 +145,7 @@ def answer_bulky_jobs(
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # It ends the process.
     with socket.socket(fileno=0) as link, contextlib.suppress(EOFError, ConnectionError):
         link.setblocking(True)
+        signal.setitimer(signal.ITIMER_PROF, MOST_SETUP_SECONDS)
         work = set_up(json.loads(_receive(link)[0]))
         while True:
             job, bulk = _receive(link)

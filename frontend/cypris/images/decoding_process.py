@@ -7,6 +7,7 @@ Its setup is the model's `ImageInterface`. A job is a `Job`, whose bulk is the i
 import contextlib
 import os
 import resource
+import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -39,6 +40,8 @@ def _set_up(setup: Any) -> Callable[[Any, bytes], Answer]:
     from PIL import Image
 
     processor = open_processor(msgspec.convert(setup, ImageInterface))
+    if not processor.needs_torch:  # Kept from it, transformers starts in a third of the time and memory.
+        sys.modules.update(dict[str, Any](torch=None, torchvision=None))
     with contextlib.suppress(Exception):  # This is for the imports. A client's image will show any fault.
         processor.process(Image.new("RGB", (64, 64)), "")
     with contextlib.suppress(OSError):
@@ -75,4 +78,5 @@ def _answer(processor: Processor, given: Any, bulk: bytes) -> Answer:
 
 if __name__ == "__main__":
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"  # It would warn that torch is missing.
     answer_bulky_jobs(_set_up, lambda _: MOST_SECONDS)

@@ -23,12 +23,13 @@ from cypris.kobold.soft_prompts import NAME_PREFIX, choose, read_choice, soft_pr
 from cypris.served_model import ServedModel
 
 # Clients choose what to send by the two versions.
+_KOBOLDCPP: Json = {"result": "KoboldCpp", "version": "1.63"}
 FACTS: dict[str, Callable[[ServedModel], Json]] = {
     "/v1/model": lambda model: {"result": NAME_PREFIX + model.names[0]},
     "/v1/info/version": lambda _: {"result": "1.2.4"},
     "/v1/config/max_length": lambda model: {"value": model.max_model_len // 2},
     "/v1/config/max_context_length": lambda model: {"value": model.max_model_len},
-    "/extra/version": lambda _: {"result": "KoboldCpp", "version": "1.63"},
+    "/extra/version": lambda model: _KOBOLDCPP | ({"vision": True} if model.abilities.images else {}),
     "/extra/true_max_context_length": lambda model: {"value": model.max_model_len},
     "/extra/preloadstory": lambda _: {},
 }
