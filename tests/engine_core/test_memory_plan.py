@@ -8,8 +8,17 @@ from msgspec.structs import replace
 from cypris_engine.memory_plan import make_plan, plan_sizes
 from cypris_proto.byte_sizes import GIB, MIB
 from cypris_proto.config import EngineConfig, ParallelConfig
-from cypris_proto.description import Buffer, Device, LayerGroup, MemoryNeeds, ModelDescription, RankDescription
+from cypris_proto.description import (
+    Abilities,
+    Buffer,
+    Device,
+    LayerGroup,
+    MemoryNeeds,
+    ModelDescription,
+    RankDescription,
+)
 from cypris_proto.errors import StartupError
+from cypris_proto.images import ImageInterface
 
 # An 8B model on a card of 24 GiB. A token of KV takes 128 KiB, so each GiB holds 8192. A page takes 8 MiB, and the
 # runtime leaves room for page 0, so that the counts are round.
@@ -56,6 +65,29 @@ def test_a_second_server_gets_its_share_or_what_is_left(caplog):
 
 def test_a_toy_model_gets_no_more_pages_than_the_kernels_can_index():
     assert plan(rank(per_cached_token=1)).pages * 64 == 2**25
+
+
+def test_an_encoder_gets_the_pages_of_its_steps_and_no_prompt_longer_than_one():
+    def planned(**options):
+        return make_plan(EngineConfig(**options), ParallelConfig(), model)
+
+    small = rank(weights=GIB, per_cached_token=2**10)
+    model = replace(describe(small, length=512), layer_groups=[LayerGroup(transient=True)], least_step_tokens=8192)
+    assert (planned().max_model_len, planned().kv_pages) == (512, 4 * 8192 // 64 + 256)
+    assert planned(max_num_seqs=3).kv_pages == 3 * 512 // 64
+    assert "recurrent" not in str(planned(swap_space=1))
+    short = planned(max_num_batched_tokens=100)
+    assert short.max_model_len == 100 and "The model's own is 512" in short.notes[-1] and not short.warnings
+    with pytest.raises(StartupError, match="reads a whole prompt in one step"):
+        planned(max_num_batched_tokens=100, max_model_len=200)
+
+
+def test_leaving_out_the_tower_is_offered_if_that_is_enough():
+    images = Abilities(images=ImageInterface("llava", {}, {}, {}, "float16", 576, 1))
+    for tower, weights, is_offered in [(9, 14, True), (1, 22, False)]:
+        heavy = rank(weights=weights * GIB, buffers={"vision tower": Buffer(tower * GIB)})
+        model = replace(describe(heavy, length=4096), abilities=images)
+        assert (["--language-model-only"] in make_plan(EngineConfig(), ParallelConfig(), model).remedies) == is_offered
 
 
 def test_the_tightest_rank_decides():

@@ -10,6 +10,7 @@ from tests.support.compile_for import CARDS
 from tests.support.eagle import write_head
 from tests.support.families import NATIVE
 from tests.support.models import write_tiny_model
+from tests.support.poolers import write_pooler
 
 pytestmark = pytest.mark.slow
 
@@ -35,5 +36,8 @@ def test_no_family_leaves_a_kernel_to_compile_after_its_start(tmp_path, pytestco
     for model_type, settings in families.items():
         write_tiny_model(tmp_path / model_type, model_type, **settings)
     write_head(tmp_path / "llama", tmp_path / "llama" / "head", 200)
-    late = listing_of(pytestconfig.rootpath, "late_kernels", "sm_90", *(tmp_path / name for name in families))
-    assert sorted(late) == sorted([name] for name in (*families, "llama+extras"))
+    write_pooler(tmp_path / "bert")
+    write_pooler(tmp_path / "roberta", "roberta", "ForSequenceClassification")
+    names = [*families, "bert", "roberta"]
+    late = listing_of(pytestconfig.rootpath, "late_kernels", "sm_90", *(tmp_path / name for name in names))
+    assert sorted(late) == sorted([name] for name in (*names, "llama+extras"))

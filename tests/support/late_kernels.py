@@ -56,7 +56,7 @@ def late_kernels(folder, **options):
     with asked_kernels() as late:
         for function, shape in own._every_shape():
             function(shape)
-        for lines in range(1, LINES_AT_ONCE + 1):
+        for lines in range(1, LINES_AT_ONCE + 1) if loader.abilities.generates else ():
             for rows in (None, torch.zeros(lines, dtype=torch.int32)):
                 own._logits(own._hidden[:lines].clone(), rows)
     return sorted({late[key] for key in late.keys() - early.keys()})

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -45,8 +45,11 @@ class _Choice:
         self._is_two_way_gemma = self._type == "gemma3_text" and bool(self._raw.get("use_bidirectional_attention"))
         self._sees_ahead = self._is_encoder or self._is_two_way_gemma or self._raw.get("is_causal") is False
         is_bare = self._name.endswith(("Model", CLASSIFIER)) and not self._name.endswith(GENERATORS)
-        if self._files.exist and isinstance(checkpoint, Folder) and options.load_format != "dummy":
-            is_bare |= lacks_prefix(checkpoint.stored)  # As Qwen3-Embedding, which calls itself a causal LM.
+        self._has_weights = isinstance(checkpoint, Folder) and options.load_format != "dummy"
+        if self._files.exist and self._has_weights:  # Qwen3-Embedding, for one, calls itself a causal LM.
+            stored = cast(Folder, checkpoint).stored
+            is_untied = self._raw.get("tie_word_embeddings") is False
+            is_bare |= lacks_prefix(stored) or (is_untied and not any("lm_head." in name for name in stored))
         self._is_headless = self._is_encoder or self._is_two_way_gemma or (is_bare and self._type in DECODER_TYPES)
 
     def family(self) -> Family:
@@ -103,7 +106,10 @@ class _Choice:
         if self._engine.max_model_len and not generates:
             recipe = replace(recipe, longest=None)
         recipe = self._overrides.applied_to(recipe, native.hidden_size)
-        recipe.widths(native.hidden_size)
+        if generates:  # What would fail later must not keep it from generating.
+            recipe.widths(native.hidden_size)
+        if generates and self._has_weights:
+            recipe.side_weights()
         name = self._name or native.ARCHITECTURES[0]
         return PoolingFamily(family, recipe, name, generates=generates, sees_ahead=self._sees_ahead)
 
