@@ -1,5 +1,6 @@
-"""From messages with images, through the frontend's prompt builder and a local engine, to transformers' logits."""
+"""From messages with images, through the frontend's prompts and a local engine, to transformers' logits."""
 
+import weakref
 from typing import NamedTuple
 
 import pytest
@@ -7,11 +8,9 @@ import torch
 from msgspec.structs import astuple, replace
 
 from cypris.images.placing import Prompt
-from cypris.images.processors import open_processor
-from cypris.text.prompts import PromptBuilder
 from cypris_proto.engine_messages import TokenRequest
 from cypris_proto.sampling import Sampling
-from tests.support.loaded import open_loader
+from tests.support.image_prompts import Frontend
 from tests.support.local_engine import SMALL, LocalEngine, RanksEngine
 from tests.support.vlms import VOCAB, draw, user
 
@@ -33,23 +32,17 @@ class VisionRig:
             sizes = replace(sizes, step_tokens=max(sizes.step_tokens, 96))
         self.vlm, options = vlm, {"dtype": "float32", "sizes": sizes} | options
         self.engine = RanksEngine(vlm.folder, *ranks, **options) if ranks else LocalEngine(vlm.folder, **options)
-        interface = self.engine.description.abilities.images
-        self._builder = PromptBuilder(open_loader(vlm.folder).text(), images=interface)
-        self._processor = interface and open_processor(interface)
+        images = self.engine.description.abilities.images
+        self._frontend = Frontend(vlm.folder, dtype=images.dtype if images else "float32")
+        weakref.finalize(self, self._frontend.model.close)
 
     def case(self, *parts):
         """A chat of strings and images."""
         if self.vlm.family.model_type == "blip-2":  # Our template would add this, and transformers has none.
             parts = [f"Question: {part}" if isinstance(part, str) else part for part in parts]
-        message = user(*parts)
-        content = [
-            part | {"image": self._processor.process(part["image"], "")} if "image" in part else part
-            for part in message["content"]
-        ]
-        messages = [message | {"content": content if self._processor else "".join(parts)}]
-        prompt = self._builder.from_messages(messages, {"add_generation_prompt": True}, add_bos=True)
+        prompt = self._frontend.chat(messages := [user(*parts)])
         if prompt.images:
-            return Case(prompt, self.vlm.chat_inputs([message]))
+            return Case(prompt, self.vlm.chat_inputs(messages))
         ids = torch.tensor([prompt.tokens])  # Not every processor of transformers takes a text alone.
         return Case(prompt, {"input_ids": ids} | ({"token_type_ids": 0 * ids} if prompt.whole_spans else {}))
 

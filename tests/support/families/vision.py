@@ -69,6 +69,8 @@ PINPOINTS = {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64], [96, 32], [3
 
 SIGLIP = {"vision_config": VISION | {"model_type": "siglip_vision_model", "vision_use_head": False}}
 GEMMA = {"head_dim": 32, "sliding_window": 20, "query_pre_attn_scalar": 20}
+# In PaliGemma 2, transformers 5.17 leaves the logits uncapped.
+GEMMA2 = {"model_type": "gemma2", "sliding_window": 128, "final_logit_softcapping": None}
 PALIGEMMA = Vlm(
     "paligemma",
     SIGLIP | {"image_token_index": "<image>", "projection_dim": 64, "hidden_size": 64},
@@ -133,7 +135,7 @@ INTERNVL = Vlm(
 
 FUYU = Vlm(
     "fuyu",
-    {"patch_size": 10, "image_token_id": "|SPEAKER|"},
+    {"hidden_size": 64, "patch_size": 10, "image_token_id": "|SPEAKER|"},
     {"model_type": "persimmon", "num_key_value_heads": 4},
     ("Fuyu", {"size": {"height": 50, "width": 70}, "patch_size": {"height": 10, "width": 10}}),
     ("Fuyu", {}),
@@ -183,7 +185,7 @@ FAMILIES = {
         processor=("LlavaNext", LLAVA.processor[1]),
     ),
     "paligemma": PALIGEMMA,
-    "paligemma2": replace(PALIGEMMA, text=GEMMA | {"model_type": "gemma2", "sliding_window": 128}),
+    "paligemma2": replace(PALIGEMMA, text=GEMMA | GEMMA2),
     "gemma3": GEMMA3,
     "qwen2_vl": QWEN2_VL,
     "qwen2_5_vl": replace(
