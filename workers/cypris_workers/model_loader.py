@@ -52,9 +52,8 @@ class ModelLoader:
         self.checkpoint, self.options, self._engine = checkpoint, options, engine
         self.peers, self.device, self._speaks = peers, device, bool(title)
         self.family = choose_family(checkpoint, options, engine, quietly=not self._speaks)
-        self.whole = Whole.of(
-            self.family, self._with_room_for_prompts(self._reach_length(self.family.decoder(options)))
-        )
+        config = self._with_room_for_prompts(self._reach_length(self.family.decoder(options)))
+        self.whole = Whole.of(self.family, config)
         self._recipe, self.abilities = None, Abilities()
         if isinstance(self.family, PoolingFamily):
             self._recipe = self.family.recipe

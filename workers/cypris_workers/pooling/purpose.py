@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -21,7 +21,6 @@ from cypris_workers.vision.language import LanguageModel
 from cypris_workers.vision.wiring import find_wiring
 
 CLASSIFIER = "ForSequenceClassification"
-GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 PLAIN_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
 DECODER_TYPES = {name for family in NATIVE for name in family.MODEL_TYPES}
 SERVED = f"Those that pool are the encoders {', '.join(ENCODERS)}, and the decoders with a native family"
@@ -44,13 +43,8 @@ class _Choice:
         self._is_encoder = self._type in ENCODERS and not self._raw.get("is_decoder")
         self._is_two_way_gemma = self._type == "gemma3_text" and bool(self._raw.get("use_bidirectional_attention"))
         self._sees_ahead = self._is_encoder or self._is_two_way_gemma or self._raw.get("is_causal") is False
-        is_bare = self._name.endswith(("Model", CLASSIFIER)) and not self._name.endswith(GENERATORS)
-        self._has_weights = isinstance(checkpoint, Folder) and options.load_format != "dummy"
-        if self._files.exist and self._has_weights:  # Qwen3-Embedding, for one, calls itself a causal LM.
-            stored = cast(Folder, checkpoint).stored
-            is_untied = self._raw.get("tie_word_embeddings") is False
-            is_bare |= lacks_prefix(stored) or (is_untied and not any("lm_head." in name for name in stored))
-        self._is_headless = self._is_encoder or self._is_two_way_gemma or (is_bare and self._type in DECODER_TYPES)
+        self._weights = checkpoint if isinstance(checkpoint, Folder) and options.load_format != "dummy" else None
+        self._is_headless = self._is_encoder or self._is_two_way_gemma or self._is_bare_decoder()
 
     def family(self) -> Family:
         task, title = self._options.task, self._name or self._type
@@ -76,11 +70,22 @@ class _Choice:
             self._warn(f"The model generates, but serves no embeddings: {error}.")
             return family
 
+    def _is_bare_decoder(self) -> bool:
+        if self._type not in DECODER_TYPES:
+            return False
+        if self._name.endswith(("Model", CLASSIFIER)) and not self._name.endswith("LMHeadModel"):
+            return True
+        if not (self._files.exist and self._weights):
+            return False
+        stored = self._weights.stored  # Qwen3-Embedding, for one, calls itself a causal LM.
+        is_untied = self._raw.get("tie_word_embeddings") is False
+        return lacks_prefix(stored) or (is_untied and not any("lm_head." in name for name in stored))
+
     def _wiring(self) -> Family:
         if self._is_encoder:
             return read_keys(ENCODERS[self._type], self._raw)
         if self._type not in DECODER_TYPES and not find_wiring(self._raw):
-            raise StartupError(f"the architecture {self._name or self._type} cannot pool. {SERVED}")
+            raise self._cannot_pool()
         raw = self._raw | {"architectures": None} if self._is_headless else self._raw
         if self._is_two_way_gemma:  # Its window is that of both sides together.
             window = raw.get("sliding_window", 4096)
@@ -92,7 +97,7 @@ class _Choice:
 
     def _pooling(self, family: Family, *, generates: bool) -> PoolingFamily:
         if not isinstance(native := family.family if isinstance(family, LanguageModel) else family, Native):
-            raise StartupError(f"the architecture {self._name or self._type} cannot pool. {SERVED}")
+            raise self._cannot_pool()
         if self._engine.adapters.has_slots:
             raise StartupError("pooling does not work with --enable-lora or --enable-prompt-adapter")
         if self._engine.speculation.drafts and not generates:
@@ -108,8 +113,8 @@ class _Choice:
         recipe = self._overrides.applied_to(recipe, native.hidden_size)
         if generates:  # What would fail later must not keep it from generating.
             recipe.widths(native.hidden_size)
-        if generates and self._has_weights:
-            recipe.side_weights()
+            if self._weights:
+                recipe.side_weights()
         name = self._name or native.ARCHITECTURES[0]
         return PoolingFamily(family, recipe, name, generates=generates, sees_ahead=self._sees_ahead)
 
@@ -136,6 +141,9 @@ class _Choice:
             return Recipe(modes=("cls",), stages=stages, task="score", activation=activation)
         score = Dense("score", width, labels, bias=False)
         return Recipe(modes=("lasttoken",), stages=(score,), task="score", activation=activation)
+
+    def _cannot_pool(self) -> StartupError:
+        return StartupError(f"the architecture {self._name or self._type} cannot pool. {SERVED}")
 
     def _warn(self, message: str) -> None:
         if not self._is_quiet:

@@ -74,7 +74,9 @@ class Runner:
         config, peers, device = setup.config, setup.peers, setup.device
         self._model, self._setup, self._sizes, self._peers = model, setup, sizes, peers
         self._bank, self._drafter, self._on_gpu = bank, drafter, device.type == "cuda"
-        self._rows, samples = Rows(sizes, len(setup.grouping.groups)), peers.is_last and config.generates
+        self._rows = Rows(sizes, len(setup.grouping.groups))
+        self._reports = peers.is_last and not peers.index
+        samples, pools = peers.is_last and config.generates, peers.is_last and setup.recipe
         self._outputs = Outputs(setup, self._rows, self._logits, sizes.lines) if samples else None
         self._feedback = Feedback(peers, self._rows) if peers.is_first and not peers.is_last else None
         if bank:
@@ -89,7 +91,6 @@ class Runner:
         self._hidden = torch.zeros(sizes.step_tokens, config.hidden, dtype=setup.dtype, device=device)
         self._token_buckets, self._sequence_buckets = step_buckets(sizes.step_tokens, sizes.lines)
         self._graphs, self._kv_stores = Graphs(), [self.kv_store]
-        pools = peers.is_last and setup.recipe
         self._pooler = Pooler(model, setup, sizes, self._rows, self._hidden, self._graphs) if pools else None
         if drafter:
             assert self._outputs
@@ -119,9 +120,7 @@ class Runner:
         if self._on_gpu:
             done = torch.cuda.Event(blocking=not step.new_rows)  # Waking from sleep would cost a first token 0.4 ms.
             done.record()
-        return PendingResult(
-            len(step.rows) if self._peers.is_last and not self._peers.index else 0, outputs, vectors, done
-        )
+        return PendingResult(len(step.rows) * self._reports, outputs, vectors, done)
 
     def prepare(self, order: Prepare, report: Callable[[Prepared], None]) -> None:
         if self._outputs and not self._peers.index:
