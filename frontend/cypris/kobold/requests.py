@@ -1,5 +1,7 @@
 """From a Kobold body to the internal request."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from cypris.errors import BadRequestError
@@ -88,9 +90,8 @@ def _in_shared_terms(body: GenerateBody, model: ServedModel) -> GenerateBody:
 def _fit(body: GenerateBody, model: ServedModel, pictures: list[Picture]) -> tuple[Prompt, int]:
     """The prompt's last tokens, after its BOS, images and memory, and how many may follow them."""
 
-    def encode(text: str) -> Prompt:
-        images = [picture.processed for picture in pictures]
-        return model.prompts.from_text_and_images(text, images, add_bos=body.adds_bos(True), placeholders=False)
+    images = [picture.processed for picture in pictures]
+    encode = partial(model.prompts.from_text_and_images, images=images, add_bos=body.adds_bos(True), placeholders=False)
 
     if body.max_context_length and body.max_length > body.max_context_length:
         raise BadRequestError("max_length", f"{body.max_length} is more than max_context_length")
@@ -102,9 +103,9 @@ def _fit(body: GenerateBody, model: ServedModel, pictures: list[Picture]) -> tup
     if not prompt.tokens:  # Without a BOS, a text starts after an end.
         prompt = Prompt(model.end_tokens[:1])
     if (surplus := len(prompt.tokens) - room) > 0:
-        head = encode(body.memory).tokens
+        head = encode(body.memory, open_ended=True).tokens
         if len(head) >= room:  # Memory that leaves no room is cut like the rest.
-            head = encode("").tokens
+            head = encode("", open_ended=True).tokens
         if len(head) >= room:
             raise BadRequestError("images", f"their {len(head)} tokens leave no room for the prompt, of {room}")
         prompt = prompt.without(len(head), len(head) + surplus)

@@ -8,6 +8,7 @@ from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest, check_choice_count
 from cypris.generation.lowering import lower, require_generation
 from cypris.images.loader import Result, Waiting
+from cypris.images.pictures import Picture
 from cypris.images.placing import Prompt
 from cypris.openai.messages import pictures_in, plain_message, with_pictures, written_text
 from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody
@@ -33,13 +34,16 @@ def once_seen(
     body: ChatBody | TokenizeBody, model: ServedModel, work: Callable[[], Result]
 ) -> Result | Waiting[Result]:
     """For work that builds a chat's prompt. Without images it runs at once."""
+    return Waiting(model, pictures, body.cache_salt, work) if (pictures := find_pictures(body, model)) else work()
+
+
+def find_pictures(body: ChatBody | TokenizeBody, model: ServedModel) -> list[Picture]:
+    """They take the places of the body's image parts, if the model sees."""
     if not model.abilities.images or not body.messages:
-        return work()
+        return []
     body.messages = [with_pictures(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
-    if not (pictures := pictures_in(body.messages)):
-        return work()
-    model.prompts.check_image_count(len(pictures))
-    return Waiting(model, pictures, body.cache_salt, work)
+    model.prompts.check_image_count(len(pictures := pictures_in(body.messages)))
+    return pictures
 
 
 def completion_request(

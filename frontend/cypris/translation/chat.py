@@ -11,7 +11,7 @@ from cypris.http.replies import Json
 from cypris.images.loader import Result, Waiting
 from cypris.images.pictures import Content, Picture, joined
 from cypris.openai.messages import TEXT_ONLY, media_kind, media_left_out, picture_of, without_media
-from cypris.openai.requests import once_seen
+from cypris.openai.requests import find_pictures
 from cypris.openai.schema import ChatBody
 from cypris.openai.tools import LONGEST_NAME, MOST_TOOLS
 from cypris.served_model import ServedModel
@@ -102,7 +102,9 @@ class Chat:
     def answer(self, body: ChatBody, model: ServedModel, work: Callable[[], Result]) -> Result | Waiting[Result]:
         """`once_seen`, in the client's words."""
         with self.in_the_clients_words():
-            return once_seen(body, model, self.in_the_clients_words()(work))
+            pictures = find_pictures(body, model)
+        work = self.in_the_clients_words()(work)
+        return Waiting(model, pictures, body.cache_salt, work) if pictures else work()
 
     @contextlib.contextmanager
     def in_the_clients_words(self) -> Iterator[None]:
