@@ -44,4 +44,8 @@ def compiling_only() -> Iterator[None]:
             KernelInterface.__getitem__ = launching
             gc.enable()
         compiled = {kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel for kernel in asked.values()}
-        list(pool.map(lambda kernel: kernel.run, compiled))  # This builds its launcher, with the C compiler.
+        build_launcher = triton.runtime.driver.active.launcher_cls  # With the C compiler, into Triton's cache.
+        list(pool.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), compiled))
+    # All launchers are modules of one name. Loaded on several threads, a kernel could get another's.
+    for kernel in compiled:
+        assert kernel.run
