@@ -52,7 +52,7 @@ class _Worker:
         (self.orders, their_orders), (self.results, their_results) = socket.socketpair(), socket.socketpair()
         with their_orders, their_results:
             fds = their_orders.fileno(), their_results.fileno()
-            worker = WorkerLaunch(launch.logging_level, launch, rank, *fds)
+            worker = WorkerLaunch(launch.logging, launch, rank, *fds)
             self.process = Child("worker", "cypris_workers", worker, fds, output)
         self._reader: QueueReader[FromWorker] | None = None
 

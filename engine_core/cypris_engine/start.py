@@ -39,7 +39,7 @@ class Started(NamedTuple):
 
 @contextlib.contextmanager
 def started_workers(launch: EngineLaunch) -> Iterator[Workers]:
-    everyone = NodeLaunch(launch.logging_level, launch.model, launch.engine, launch.parallel, 0, launch.parallel.ranks)
+    everyone = NodeLaunch(launch.logging, launch.model, launch.engine, launch.parallel, 0, launch.parallel.ranks)
     if launch.parallel.distributed_executor_backend == "mp":
         with contextlib.closing(LocalNode(everyone)) as node:
             yield Workers(launch.parallel, [node])

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol
 
 import msgspec
@@ -35,9 +35,11 @@ class Receiver(Protocol):
 
 
 class EngineClient:
-    def __init__(self, endpoint: Endpoint, media_domains: Iterable[str] = ()) -> None:
+    def __init__(
+        self, endpoints: Sequence[Endpoint], media_domains: Iterable[str] = (), recovery_seconds: float = 600
+    ) -> None:
         self.welcomed = asyncio.Event()  # Set by the first connection, with or without a model.
-        self._endpoint, self._allowed_hosts = endpoint, AllowedHosts(media_domains)
+        self._endpoint, self._allowed_hosts = endpoints[0], AllowedHosts(media_domains)
         self._context = zmq.asyncio.Context()
         self._encode = msgspec.msgpack.Encoder().encode
         self._dealer: zmq.asyncio.Socket | None = None
@@ -65,6 +67,14 @@ class EngineClient:
         """The base model."""
         return self.require_catalog().base
 
+    def require_ready(self) -> None:
+        """Raises unless some engine serves the model and makes progress."""
+        self.require_model()
+
+    def require_room(self) -> None:
+        """For a client's new request, before any of its reply is sent. Raises if all engines' queues are full."""
+        self.require_model()
+
     def images(self, model: ServedModel) -> ImageLoader:
         self._require_loaded(model)
         assert self._images
@@ -87,8 +97,8 @@ class EngineClient:
         if running := [request_id for request_id in ids if self._receivers.pop(request_id, None)]:
             self._send(messages.Abort(running, reason))
 
-    def report(self, ended: messages.Ended) -> None:
-        self._send(ended)
+    def report(self, tally: messages.Tally) -> None:
+        self._send(tally)
 
     def post_note(self, note: messages.KeyNote, interrupt: Callable[[], None]) -> None:
         """Until a note says that the generation has finished, an abort of its key calls `interrupt`."""

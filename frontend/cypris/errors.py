@@ -20,3 +20,9 @@ class EngineDownError(ApiError):
 
 class NoModelError(EngineDownError):
     """The engine answers, but its model has been unloaded, or is still loading."""
+
+
+class OverloadedError(ApiError):
+    def __init__(self, reason: str, retry_seconds: int) -> None:
+        super().__init__(429, reason, code="server_overloaded")
+        self.retry_seconds = retry_seconds

@@ -11,7 +11,8 @@ from cypris_proto.images import Image, ImageUse
 from cypris_proto.pooling import Pool
 from cypris_proto.sampling import Sampling, TokenScore
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
+STATUS_SECONDS = 1.0  # The longest that a living engine is silent.
 
 FinishReason = Literal["stop", "length", "error"]
 EndReason = Literal[FinishReason, "abort"]
@@ -38,6 +39,9 @@ class TokenRequest(Struct, omit_defaults=True):
     part: Literal["first", "later"] | None = None  # Of a series, such as a beam search, which `Ended` closes.
     series: int = 0  # Which one. Unique within its frontend's connection.
     adapter: int = NO_ADAPTER  # A soft prompt's virtual tokens are not among `tokens`, but do use up context.
+    # It may have caused crashes. It gets steps of its own until it ends, or `tokens` has grown by so many.
+    trial: int = 0
+    marks: list[int] = []  # Digests of some of its prefixes, which `Status` passes on to all frontends.
 
 
 class Output(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -92,6 +96,14 @@ class Ended(Struct, tag=True):
     output_len: int
     seconds: float
     decode_seconds: float
+
+
+class Asked(Struct, tag=True):
+    """What the metrics note of a client's request, once for each of its prompts."""
+
+    prompts: int
+    n: int
+    best_of: int
 
 
 class MetricsQuery(Struct, tag=True):
@@ -156,7 +168,22 @@ class UnloadModel(Struct, tag=True):
     pass
 
 
-Change = LoadAdapter | UnloadAdapter | LoadModel | UnloadModel
+class Decree(Struct, frozen=True):
+    """What an operator last did with an adapter's name, on any replica. The greater stamp wins."""
+
+    stamp: int
+    kind: AdapterKind
+    name: str
+    path: str | None  # None: it was unloaded.
+
+
+class Adopt(Struct, tag=True):
+    """Follow what was decreed elsewhere, or before a restart. It succeeds at once if the engine's own is as new."""
+
+    decree: Decree
+
+
+Change = LoadAdapter | UnloadAdapter | Adopt | LoadModel | UnloadModel
 Cause = Literal["request", "not found", "busy"]
 
 
@@ -189,6 +216,42 @@ class AdapterRemoved(Struct, tag=True):
     id: int
 
 
+class Decreed(Struct, tag=True):
+    """To all frontends, once a load or unload has taken effect, and before its `AdminDone`."""
+
+    decree: Decree
+
+
+class Identity(Struct, tag=True):
+    """The first answer to `Hello`."""
+
+    name: str  # It outlasts restarts, and labels the metrics of replicas.
+    life: str  # Eight hex digits, drawn when the core starts. Stored responses last as long.
+
+
+class Status(Struct, tag=True):
+    """To all frontends: every `STATUS_SECONDS`, with or without a model, and sooner while it changes."""
+
+    running: int = 0
+    waiting: int = 0
+    submits: int = 0  # How many it has read from this frontend since `Hello`. Others are on their way, and not counted.
+    stalled: bool = False  # The workers have long been silent.
+    draining: bool = False  # It still takes requests, but is about to stop.
+    marks: list[int] = []  # Of the requests that came since the last.
+
+
+class OnTrial(Struct, tag=True):
+    """Until its trial is over, this request runs alone. It is sent before the first of those steps."""
+
+    id: int
+
+
+class Restarting(Struct, tag=True):
+    """Like `NoModel`, but the same model is coming back, so the dropped requests are to be submitted again."""
+
+    reason: str
+
+
 class NoModel(Struct, tag=True):
     """To all frontends, and in place of a `Welcome`. Their requests are dropped, but the connection stays."""
 
@@ -208,6 +271,10 @@ class Welcome(Struct, tag=True):
     takes_adapters: bool = False  # Whether it has room for any.
     abilities: Abilities = Abilities()
     longest_span: int = 2**31 - 1  # Of a request's whole spans: the tokens of one step.
+    fingerprint: str = ""  # Equal for replicas of one model, and across restarts.
+    decrees: list[Decree] = []
+    rows: int = 256  # Requests that run at once.
+    most_waiting: int = 2**31 - 1  # With so many in the queue, frontends take no more clients.
 
 
 class Outputs(Struct, tag=True):
@@ -229,12 +296,13 @@ class Interrupt(Struct, tag=True):
 
 
 class Goodbye(Struct, tag=True):
-    """The engine has dropped this frontend and its requests."""
+    """The engine has dropped this frontend and its requests, and is not about to come back."""
 
     reason: str
 
 
 Query = MetricsQuery | KeyQuery | StorePut | StoreQuery | StoreDelete
-ToEngine = Hello | Submit | HoldImage | ReleaseImage | Abort | Ended | KeyNote | KeyAbort | Admin | Echo | Query
-News = Welcome | NoModel | AdapterAdded | AdapterRemoved
-ToFrontend = News | Outputs | Reply | Interrupt | AdminDone | Echo | Goodbye
+Tally = Asked | Ended
+ToEngine = Hello | Submit | HoldImage | ReleaseImage | Abort | Tally | KeyNote | KeyAbort | Admin | Echo | Query
+News = Identity | Welcome | NoModel | Restarting | Status | AdapterAdded | AdapterRemoved | Decreed
+ToFrontend = News | Outputs | OnTrial | Reply | Interrupt | AdminDone | Echo | Goodbye

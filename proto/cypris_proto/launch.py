@@ -5,7 +5,8 @@ from typing import Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cypris_proto.config import EngineConfig, HttpConfig, LogLevel, ModelConfig, Options, ParallelConfig
+from cypris_proto.config import EngineConfig, HttpConfig, LogConfig, ModelConfig, Options, ParallelConfig
+from cypris_proto.engine_messages import LoadModel, UnloadModel
 from cypris_proto.errors import StartupError
 
 Group = TypeVar("Group", bound=Options)
@@ -29,7 +30,7 @@ class Endpoint(Struct, frozen=True):
 
 
 class Launch(Struct, frozen=True):
-    logging_level: LogLevel
+    logging: LogConfig
 
     def log_name(self, service: str) -> str:
         return service
@@ -37,7 +38,7 @@ class Launch(Struct, frozen=True):
 
 class FrontendLaunch(Launch, frozen=True):
     http: HttpConfig
-    endpoint: Endpoint
+    endpoints: list[Endpoint]
     listener_fd: int
 
 
@@ -46,6 +47,9 @@ class EngineLaunch(Launch, frozen=True):
     engine: EngineConfig
     parallel: ParallelConfig
     endpoint: Endpoint
+    name: str = "0"
+    most_restarts: int = 0  # Of its workers, in a row.
+    switch: LoadModel | UnloadModel | None = None  # An admin's last, in the life before a restart.
 
     def with_model(self, model: ModelConfig, engine: EngineConfig, parallel: ParallelConfig) -> Self:
         """For a model that an admin loads. Call it on the launch that the server was started with."""

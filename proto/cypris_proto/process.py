@@ -19,13 +19,14 @@ from typing import NoReturn, TypeVar
 
 import msgspec
 
-from cypris_proto.config import LogLevel
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import Launch
+from cypris_proto.logs import configure_logging
 
 LaunchT = TypeVar("LaunchT", bound=Launch)
 
 STOP_SECONDS = 5.0
+DRAIN_SIGNAL = signal.SIGUSR1  # Tells a child to finish what is open, and then to exit with 0.
 _PR_SET_PDEATHSIG = 1
 log = logging.getLogger(__name__)
 
@@ -153,18 +154,11 @@ def _signal_at_parents_death(number: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
 
-def configure_logging(name: str, level: LogLevel) -> None:
-    """Our own loggers speak at `level`; libraries only warn."""
-    logging.basicConfig(format=f"%(asctime)s %(levelname)-7s {name:<8} %(message)s", datefmt="%H:%M:%S")
-    for package in ("__main__", "cypris", "cypris_engine", "cypris_workers", "cypris_proto"):
-        logging.getLogger(package).setLevel(level.upper())
-
-
 def run_child(name: str, kind: type[LaunchT], main: Callable[[LaunchT, Parent], None]) -> NoReturn:
     """The entry point of every child. SIGTERM is its order to stop, and comes by itself if the parent dies."""
     parent = Parent()
     launch = parent.read_launch(kind)
-    configure_logging(launch.log_name(name), launch.logging_level)
+    configure_logging(launch.log_name(name), launch.logging)
     threading.Thread(target=parent.follow_to_the_grave, daemon=True).start()
     try:
         main(launch, parent)

@@ -7,7 +7,7 @@ from urllib3 import encode_multipart_formdata
 
 from cypris.admin.model_file import read_upload
 from cypris.errors import ApiError
-from cypris_proto.config import AdapterConfig, EngineConfig, ModelConfig, ParallelConfig
+from cypris_proto.config import AdapterConfig, EngineConfig, LogConfig, ModelConfig, ParallelConfig
 from cypris_proto.engine_messages import LoadModel
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import Endpoint, EngineLaunch
@@ -78,7 +78,7 @@ def test_a_fault_is_named(upload, status, cause):
 @pytest.mark.parametrize("trusts", [False, True])
 def test_a_later_model_keeps_what_describes_the_server(trusts):
     model = ModelConfig(model="first", device="cpu", revision="1", trust_remote_code=trusts)
-    first = EngineLaunch("info", model, EngineConfig(metrics_prefix="vllm"), ParallelConfig(), Endpoint("ipc://e"))
+    first = EngineLaunch(LogConfig(), model, EngineConfig(metrics_prefix="vllm"), ParallelConfig(), Endpoint("ipc://e"))
     later = first.with_model(EXPECTED.model, EXPECTED.engine, EXPECTED.parallel)
     assert later.model == ModelConfig(model="org/é😀", device="cpu")
     assert (later.engine.metrics_prefix, later.engine.max_model_len, later.parallel.ranks) == ("vllm", 4096, 2)

@@ -1,11 +1,11 @@
 """The workers' side of `cypris plan`, in this process."""
 
 from cypris_proto.byte_sizes import GIB
-from cypris_proto.config import EngineConfig, ModelConfig, ParallelConfig
+from cypris_proto.config import EngineConfig, LogConfig, ModelConfig, ParallelConfig
 from cypris_proto.launch import PlanLaunch
 from cypris_workers.planning.forecast import forecast
 
 
 def outline(model, width=1, **options):
     options, parallel = ModelConfig(model=str(model), **options), ParallelConfig(tensor_parallel_size=width)
-    return forecast(PlanLaunch("info", options, EngineConfig(), parallel, [24 * GIB] * width, False))
+    return forecast(PlanLaunch(LogConfig(), options, EngineConfig(), parallel, [24 * GIB] * width, False))

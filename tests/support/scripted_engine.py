@@ -129,7 +129,7 @@ class Frontend:
 @contextlib.asynccontextmanager
 async def frontend(greeting, media_domains=()):
     endpoint, context = temporary_endpoint(), zmq.asyncio.Context()
-    client, router = EngineClient(endpoint, media_domains), context.socket(zmq.ROUTER)
+    client, router = EngineClient([endpoint], media_domains), context.socket(zmq.ROUTER)
     router.bind(endpoint.address)
     tasks = [asyncio.create_task(client.run())]
     try:

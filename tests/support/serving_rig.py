@@ -16,7 +16,7 @@ from cypris_engine.workers import Workers
 from cypris_proto import engine_messages as messages
 from cypris_proto import worker_messages as orders
 from cypris_proto.adapters import Adapter, AdapterDescription, AdapterSource
-from cypris_proto.config import AdapterConfig, EngineConfig, ModelConfig, ParallelConfig
+from cypris_proto.config import AdapterConfig, EngineConfig, LogConfig, ModelConfig, ParallelConfig
 from cypris_proto.description import Abilities, LayerGroup, Sizes, TextInterface, TokenizerFiles
 from cypris_proto.launch import Endpoint, EngineLaunch
 from cypris_proto.sampling import Sampling
@@ -100,7 +100,7 @@ class ServingRig:
     def __init__(self, sizes=ROOMY, seed=0, abilities=TEXT_ONLY, **options):
         adapters = AdapterConfig(**{"enable_lora": True, "enable_prompt_adapter": True} | options)
         engine, parallel = EngineConfig(adapters=adapters), ParallelConfig(tensor_parallel_size=2)
-        launch = EngineLaunch("info", ModelConfig(model="base"), engine, parallel, Endpoint(""))
+        launch = EngineLaunch(LogConfig(), ModelConfig(model="base"), engine, parallel, Endpoint(""))
         self.frontends, self.ranks = Listeners(), FakeRanks(sizes, random.Random(seed), abilities.images)
         self.registry = AdapterRegistry(adapters, ["base"], sizes.max_model_len, 2, itertools.count(1))
         model = SimpleNamespace(layer_groups=[LayerGroup()], drafter=None, abilities=abilities)

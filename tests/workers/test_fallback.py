@@ -155,7 +155,8 @@ def test_offloaded_weights(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("vaultgemma", {"dtype": "bfloat16"}), ("phi", {"dtype": "float32", "kv_cache_dtype": "fp8"})]
+    ("family", "options"),
+    [("vaultgemma", {"dtype": "bfloat16"}), ("phi", {"dtype": "float32", "kv_cache_dtype": "fp8"})],
 )
 def test_narrow_types_stay_close(family, options, tmp_path):
     reference = write_case(tmp_path, family)

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from huggingface_hub import constants
 
 from cypris_proto.byte_sizes import GIB
-from cypris_proto.config import EngineConfig, ModelConfig, ParallelConfig
+from cypris_proto.config import EngineConfig, LogConfig, ModelConfig, ParallelConfig
 from cypris_proto.description import Device
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import PlanLaunch
@@ -173,7 +173,7 @@ def test_ranks_beyond_this_machines_cards_share_them(ranks, sharers, tmp_path, m
     monkeypatch.setattr(planning, "describe_device", cards.__getitem__)
     write_tiny_model(tmp_path)
     parallel = ParallelConfig(tensor_parallel_size=ranks)
-    launch = PlanLaunch("info", ModelConfig(model=str(tmp_path)), EngineConfig(), parallel, [], False)
+    launch = PlanLaunch(LogConfig(), ModelConfig(model=str(tmp_path)), EngineConfig(), parallel, [], False)
     for rank, count in zip(planning.forecast(launch).model.ranks, sharers, strict=True):
         assert ("graphs" in rank.memory.buffers) == (ranks == 2)
         assert rank.device.free_bytes + count * rank.memory.context == 20 * GIB + CUDA_CONTEXT

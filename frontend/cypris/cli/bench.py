@@ -4,6 +4,7 @@ import argparse
 import os
 
 from cypris.bench.workloads import GPU_WORKLOADS, INTERRUPTION, RETURNING, WORKLOADS
+from cypris_proto.config import LogConfig
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import AdaptersLaunch, CheckpointLaunch
 from cypris_proto.process import Child
@@ -45,7 +46,7 @@ def _write_checkpoint(words: list[str]) -> int:
     parser.add_argument("folder")
     parser.add_argument("--format", default="bf16", type=str.lower, choices=FORMATS, help="The last two are GGUF.")
     arguments = parser.parse_args(words)
-    launch = CheckpointLaunch("info", arguments.shape, arguments.folder, arguments.format)
+    launch = CheckpointLaunch(LogConfig(), arguments.shape, arguments.folder, arguments.format)
     return Child("checkpoint writer", "cypris_workers.random_checkpoint", launch).wait()
 
 
@@ -59,7 +60,7 @@ def _write_adapters(words: list[str]) -> int:
     parser.add_argument("--count", type=_count, default=8, help="Default: 8.")
     parser.add_argument("--rank", type=_count, default=16, help="Default: 16.")
     arguments = parser.parse_args(words)
-    launch = AdaptersLaunch("info", arguments.shape, arguments.folder, arguments.count, arguments.rank)
+    launch = AdaptersLaunch(LogConfig(), arguments.shape, arguments.folder, arguments.count, arguments.rank)
     return Child("adapter writer", "cypris_workers.adapters.random_loras", launch).wait()
 
 

@@ -9,13 +9,14 @@ from cypris_proto.byte_sizes import parse_size
 from cypris_proto.config import HttpConfig, LogConfig, PlanConfig
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import PlanLaunch
-from cypris_proto.process import Child, configure_logging
+from cypris_proto.logs import configure_logging
+from cypris_proto.process import Child
 
 
 def plan(parser: argparse.ArgumentParser, words: list[str]) -> int:
     arguments = parse(parser, words, [PlanConfig, *RUN_GROUPS])
-    level, options = read_group(arguments, LogConfig).logging_level, read_group(arguments, PlanConfig)
-    configure_logging("cypris", level)
+    logs, options = read_group(arguments, LogConfig), read_group(arguments, PlanConfig)
+    configure_logging("cypris", logs)
     model, engine, parallel = read_engine_options(arguments)
     read_group(arguments, HttpConfig)  # A value that `cypris run` would refuse is refused here too.
     if options.gpu_memory and model.device == "cpu":
@@ -23,9 +24,7 @@ def plan(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if parallel.distributed_executor_backend == "ray" and not options.gpu_memory and model.device != "cpu":
         raise StartupError("the cards of a Ray cluster cannot be seen from here: give their size with --gpu-memory")
     cards = _card_bytes(options.gpu_memory, parallel.ranks) if options.gpu_memory else []
-    planner = Child(
-        "planner", "cypris_engine.planning", PlanLaunch(level, model, engine, parallel, cards, options.json)
-    )
+    planner = Child("planner", "cypris_engine.planning", PlanLaunch(logs, model, engine, parallel, cards, options.json))
     if (status := planner.wait()) < 0:
         raise StartupError(planner.obituary())
     return status

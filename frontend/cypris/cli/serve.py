@@ -20,7 +20,7 @@ from cypris.spelling import did_you_mean
 from cypris_proto.config import FileConfig, HttpConfig, LinkConfig, LogConfig, ModelConfig, Options
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import EngineLaunch, FrontendLaunch
-from cypris_proto.process import configure_logging
+from cypris_proto.logs import configure_logging
 
 RUN_GROUPS = (*ENGINE_GROUPS, HttpConfig, LinkConfig, LogConfig)
 
@@ -98,8 +98,8 @@ class Services:
         from cypris.supervisor import bind_listener, supervise
         from cypris_proto.zmq_link import named_endpoint, remove_temporary_folder, temporary_endpoint
 
-        level, link = read_group(arguments, LogConfig).logging_level, read_group(arguments, LinkConfig)
-        configure_logging("cypris", level)
+        logs, link = read_group(arguments, LogConfig), read_group(arguments, LinkConfig)
+        configure_logging("cypris", logs)
         if not self.engine:
             pass_over_engine_flags(arguments)
         configs = read_engine_options(arguments) if self.engine else None
@@ -116,8 +116,8 @@ class Services:
             log.info("Waiting for the engine at %s.", endpoint.address)
         try:
             return supervise(
-                EngineLaunch(level, *configs, endpoint) if configs else None,
-                FrontendLaunch(level, http, endpoint, listener) if http else None,
+                EngineLaunch(logs, *configs, endpoint) if configs else None,
+                FrontendLaunch(logs, http, [endpoint], listener) if http else None,
             )
         finally:
             remove_temporary_folder(endpoint)  # The engine does this too, unless it was killed.

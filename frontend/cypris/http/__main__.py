@@ -55,7 +55,7 @@ class _Server(uvicorn.Server):
 
 async def _serve(launch: FrontendLaunch, parent: Parent) -> None:
     http, listener = launch.http, socket.socket(fileno=launch.listener_fd)
-    engine = EngineClient(launch.endpoint, http.allowed_media_domains)
+    engine = EngineClient(launch.endpoints, http.allowed_media_domains, http.recovery_timeout)
     app, root_path = build_app(engine, http), f"/{http.root_path.strip('/')}".rstrip("/")
     config = uvicorn.Config(
         EitherPrefix(app) if root_path else app,

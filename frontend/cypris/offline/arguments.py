@@ -9,7 +9,7 @@ from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options
 from cypris.cli.flags import flags_of, read_group
 from cypris.cli.serve import parse
 from cypris.spelling import did_you_mean
-from cypris_proto.config import EngineConfig, LogConfig, LogLevel, MediaConfig, ModelConfig, ParallelConfig
+from cypris_proto.config import EngineConfig, LogConfig, MediaConfig, ModelConfig, ParallelConfig
 from cypris_proto.errors import StartupError
 
 GROUPS = (*ENGINE_GROUPS, MediaConfig, LogConfig)
@@ -30,7 +30,7 @@ def refuse_lacking(method: str, given: Mapping[str, Any]) -> None:
 
 def read_arguments(
     given: Mapping[str, Any],
-) -> tuple[LogLevel, ModelConfig, EngineConfig, ParallelConfig, tuple[str, ...]]:
+) -> tuple[LogConfig, ModelConfig, EngineConfig, ParallelConfig, tuple[str, ...]]:
     """Those of `LocalEngine`. None is the same as leaving one out: its variable, the file or its default applies."""
     words = {name: _word(value) for name, value in given.items() if value is not None}
     file = [f"--config={words.pop('config')}"] if "config" in words else []
@@ -41,8 +41,8 @@ def read_arguments(
             raise TypeError(f"LLM has no argument {unknown[0]!r}{did_you_mean(unknown[0], places)}")
         for name, word in words.items():
             setattr(arguments, places[name], word)
-        level, media = read_group(arguments, LogConfig).logging_level, read_group(arguments, MediaConfig)
-        return level, *read_engine_options(arguments), media.allowed_media_domains
+        logs, media = read_group(arguments, LogConfig), read_group(arguments, MediaConfig)
+        return logs, *read_engine_options(arguments), media.allowed_media_domains
     except StartupError as error:
         raise ValueError(str(error)) from None
 

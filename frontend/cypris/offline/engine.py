@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from cypris.engine_client import EngineClient
 from cypris.errors import EngineDownError
-from cypris_proto.config import EngineConfig, LogLevel, ModelConfig, ParallelConfig
+from cypris_proto.config import EngineConfig, LogConfig, ModelConfig, ParallelConfig
 from cypris_proto.launch import EngineLaunch
 from cypris_proto.process import STOP_SECONDS, Child, stop_children
 from cypris_proto.zmq_link import remove_temporary_folder, temporary_endpoint
@@ -33,7 +33,7 @@ class EngineError(RuntimeError):
 class LocalEngine:
     def __init__(
         self,
-        level: LogLevel,
+        logs: LogConfig,
         model: ModelConfig,
         engine: EngineConfig,
         parallel: ParallelConfig,
@@ -42,10 +42,10 @@ class LocalEngine:
         """Returns when the model is ready."""
         self.rows, self.most_adapters = engine.max_num_seqs, engine.adapters.max_cpu_loras
         self._owner, self._endpoint = os.getpid(), temporary_endpoint()
-        self.client = EngineClient(self._endpoint, media_domains)
+        self.client = EngineClient([self._endpoint], media_domains)
         self._loop, self._closing = asyncio.SelectorEventLoop(), asyncio.Event()
         self._end: concurrent.futures.Future[str] = concurrent.futures.Future()  # Its cause, once all is cleaned up.
-        self._child = Child("engine", "cypris_engine", EngineLaunch(level, model, engine, parallel, self._endpoint))
+        self._child = Child("engine", "cypris_engine", EngineLaunch(logs, model, engine, parallel, self._endpoint))
         _children.add(self._child)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.client.close)

@@ -69,3 +69,8 @@ class LogConfig(Options, frozen=True, kw_only=True):
     """Logging"""
 
     logging_level: Annotated[LogLevel, option("How much to log.", env=("APHRODITE_LOGGING_LEVEL",))] = "info"
+    log_format: Annotated[Literal["text", "json"], option("json writes each line of the log as one object.")] = "text"
+
+    @property
+    def is_loud(self) -> bool:
+        return self.logging_level in ("debug", "info")

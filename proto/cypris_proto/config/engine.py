@@ -56,6 +56,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     ] = None
     num_gpu_blocks_override: Annotated[Positive | None, option("Use exactly this many KV pages.")] = None
     max_num_seqs: Annotated[Positive, option("Requests that run at once. Others wait.")] = 256
+    max_waiting_requests: Annotated[
+        Positive, option("With so many waiting, new clients get 429. Each choice counts as one.")
+    ] = 4096
     single_user_mode: Annotated[bool, option("Run one request at a time, with KV pages for one context.")] = False
     max_num_batched_tokens: Annotated[
         Positive | None, option("Tokens in one step. Default: 2048 on a GPU, 512 on a CPU.")

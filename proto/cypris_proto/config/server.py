@@ -73,6 +73,10 @@ class HttpConfig(Options, frozen=True, kw_only=True):
     allowed_media_domains: MediaDomains = ()
     response_role: ResponseRole = "assistant"
     return_tokens_as_token_ids: TokensAsIds = False
+    recovery_timeout: Annotated[
+        Annotated[float, Meta(ge=0, le=10**6)],
+        option("Seconds that open requests wait for a crashed engine to come back."),
+    ] = 600
     disable_log_requests: Annotated[bool, option("Do not log a line per finished request.")] = False
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer
 
+from cypris_proto.config import LogConfig
 from cypris_proto.description import TextInterface, TokenizerFiles
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import Launch
@@ -66,7 +67,9 @@ def read_own_text(base: BaseText, repository: Repository, vocab_size: int) -> Te
 
 def _ask_child(base: BaseText, repository: Repository, folder: Path, vocab_size: int) -> TextInterface:
     with open(os.memfd_create("cypris-adapter-text"), "rb") as result:
-        launch = TextLaunch("error", base, repository, str(folder), vocab_size, result.fileno())
+        launch = TextLaunch(
+            LogConfig(logging_level="error"), base, repository, str(folder), vocab_size, result.fileno()
+        )
         child = Child("reader of its tokenizer", __name__, launch, [result.fileno()])
         try:
             (waiter := select.poll()).register(child, select.POLLIN)

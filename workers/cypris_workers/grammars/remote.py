@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from cypris_proto.config import LogConfig
 from cypris_proto.description import TextInterface
 from cypris_proto.process import Child
 from cypris_proto.sampling import Grammar
@@ -40,7 +41,12 @@ class _Process:
             os.posix_fallocate(memory.fileno(), 0, 4 * lines * mask_words(text.vocab_size))
             self.masks = map_masks(memory.fileno(), text.vocab_size)
             fds = compiling.fileno(), filling.fileno(), memory.fileno()
-            child = Child("matchers", "cypris_workers.grammars", MatchersLaunch("warning", text, *fds), fds)
+            child = Child(
+                "matchers",
+                "cypris_workers.grammars",
+                MatchersLaunch(LogConfig(logging_level="warning"), text, *fds),
+                fds,
+            )
         self.kill = weakref.finalize(self, child.wait, 0)
 
     def ask(self, link: Connection, question: object) -> Any:
