@@ -58,10 +58,12 @@ def _watch(children: list[Child], stop_request: socket.socket) -> int:
             log.info("Stopping.")
             return 0
         for child in (child for child in children if child.fileno() in readable):
-            if (report := child.read_report()) is None:
+            if not child.listen():
                 log.error("Stopping, because %s.", child.obituary())
                 return 1
-            reports[child] = report
+            if child.report is None or child in reports:
+                continue
+            reports[child] = child.report
             if len(reports) == len(children):
                 log.info("Start-up took %.1f s.", time.monotonic() - started)
                 print(reports[children[-1]], flush=True)

@@ -1,5 +1,6 @@
 """What each service is told when its process starts."""
 
+from pathlib import Path
 from typing import Self, TypeVar
 
 from msgspec import Struct
@@ -18,6 +19,7 @@ LASTING_OPTIONS = (
     "use_modelscope",
     "metrics_prefix",
     "disable_log_stats",
+    "max_waiting_requests",
     "distributed_executor_backend",
     "rank_timeout",
 )
@@ -26,7 +28,10 @@ LASTING_OPTIONS = (
 class Endpoint(Struct, frozen=True):
     address: str
     key: str | None = None
-    temporary: bool = False  # The socket's folder was made for this run; the engine removes it.
+    temporary: bool = False  # The socket's folder was made for this run. The parent removes it, or its orphans do.
+
+    def temporary_folders(self) -> list[Path]:
+        return [Path(self.address.removeprefix("ipc://")).parent] if self.temporary else []
 
 
 class Launch(Struct, frozen=True):
@@ -35,11 +40,19 @@ class Launch(Struct, frozen=True):
     def log_name(self, service: str) -> str:
         return service
 
+    def temporary_folders(self) -> list[Path]:
+        """The parent's, which this process removes if the parent is killed."""
+        return []
+
 
 class FrontendLaunch(Launch, frozen=True):
     http: HttpConfig
     endpoints: list[Endpoint]
     listener_fd: int
+    waits_for_engines: bool = False  # It starts with them, and takes no connection until all serve.
+
+    def temporary_folders(self) -> list[Path]:
+        return [folder for endpoint in self.endpoints for folder in endpoint.temporary_folders()]
 
 
 class EngineLaunch(Launch, frozen=True):
@@ -50,6 +63,9 @@ class EngineLaunch(Launch, frozen=True):
     name: str = "0"
     most_restarts: int = 0  # Of its workers, in a row.
     switch: LoadModel | UnloadModel | None = None  # An admin's last, in the life before a restart.
+
+    def temporary_folders(self) -> list[Path]:
+        return self.endpoint.temporary_folders()
 
     def with_model(self, model: ModelConfig, engine: EngineConfig, parallel: ParallelConfig) -> Self:
         """For a model that an admin loads. Call it on the launch that the server was started with."""

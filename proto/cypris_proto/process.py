@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import msgspec
@@ -28,21 +30,32 @@ LaunchT = TypeVar("LaunchT", bound=Launch)
 STOP_SECONDS = 5.0
 DRAIN_SIGNAL = signal.SIGUSR1  # Tells a child to finish what is open, and then to exit with 0.
 _PR_SET_PDEATHSIG = 1
+_BEAT, _BEAT_OF_SERVICE = b"\0", b"\1"  # JSON has neither, so they may fall anywhere among the lines.
 log = logging.getLogger(__name__)
 
 
-class _LastWords(msgspec.Struct):
+class _LastWords(msgspec.Struct, tag=True):
     cause: str
+    gave_up: bool
+
+
+class _Bequest(msgspec.Struct, tag=True):
+    launch: str
 
 
 class Child:
-    """The parent's handle. It is readable when the child reports ready, and again when it dies."""
+    """The parent's handle. It is readable when there is something to `listen` to."""
 
     def __init__(
         self, name: str, module: str, launch: Launch, fds: Iterable[int] = (), output: int | None = None
     ) -> None:
         self.name = name
-        self.last_words: str | None = None  # Why it failed, if it could say. `read_report` finds them.
+        self.launch = launch  # Or the one that it has bequeathed.
+        self.report: str | None = None  # What it gave to `Parent.report_ready`.
+        self.beats, self.has_served = 0, False
+        self.last_words: str | None = None  # Why it failed, if it could say.
+        self.gave_up = False
+        self._unread = b""
         self._lifeline, theirs = socket.socketpair()
         with theirs:
             # -P keeps the working directory off sys.path. In a session of its own, the child does not
@@ -61,14 +74,31 @@ class Child:
     def fileno(self) -> int:
         return self._lifeline.fileno()
 
+    def listen(self) -> bool:
+        """Take in what the child has sent, or wait for something. False once it has died."""
+        try:
+            heard = self._lifeline.recv(2**16)
+        except ConnectionError:
+            return False
+        words = heard.translate(None, _BEAT + _BEAT_OF_SERVICE)
+        self.beats += len(heard) - len(words)
+        self.has_served |= _BEAT_OF_SERVICE in heard
+        *lines, self._unread = (self._unread + words).split(b"\n")
+        for line in lines:
+            match msgspec.json.decode(line, type=str | _LastWords | _Bequest):
+                case str(report):
+                    self.report = report
+                case _LastWords(cause, gave_up):
+                    self.last_words, self.gave_up = cause, gave_up
+                case _Bequest(launch):
+                    self.launch = msgspec.json.decode(launch, type=type(self.launch))
+        return bool(heard)
+
     def read_report(self) -> str | None:
-        """What the child gave to `Parent.report_ready`, or None if it has died."""
-        with contextlib.suppress(ConnectionError), self._lifeline.makefile("rb", buffering=0) as lines:
-            if line := lines.readline():
-                if isinstance(message := msgspec.json.decode(line, type=str | _LastWords), str):
-                    return message
-                self.last_words = message.cause
-        return None
+        """Waits for it. None if the child has failed first."""
+        while self.report is None and self.last_words is None and self.listen():
+            pass
+        return self.report
 
     def ask(self) -> None:
         """Make the child call its `Parent.on_question`, whatever its main thread is doing."""
@@ -96,14 +126,14 @@ class Child:
         """For a fork of the parent, whose copy of the lifeline would keep the child alive."""
         self._lifeline.close()
 
-    def terminate(self) -> None:
-        self._process.terminate()
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
         self._process.send_signal(signal.SIGCONT)  # A stopped process would not act on it.
 
 
 def stop_children(children: list[Child], seconds: float = STOP_SECONDS) -> None:
     for child in children:
-        child.terminate()
+        child.send_signal(signal.SIGTERM)
     deadline = time.monotonic() + seconds
     for child in children:
         child.wait(max(0.0, deadline - time.monotonic()))
@@ -119,6 +149,8 @@ class Parent:
             os.dup2(nothing.fileno(), 0)
         self.on_question: Callable[[], None] = lambda: None
         self.last_words: str | None = None  # The parent gets them when this process ends.
+        self._gave_up = False
+        self._folders: list[Path] = []
         _signal_at_parents_death(signal.SIGCONT)  # A stopped process would not see the lifeline end.
 
     def die_together(self) -> None:
@@ -127,16 +159,31 @@ class Parent:
 
     def read_launch(self, kind: type[LaunchT]) -> LaunchT:
         with self._lifeline.makefile("rb") as lines:
-            return msgspec.json.decode(lines.readline() or sys.exit(1), type=kind)
+            launch = msgspec.json.decode(lines.readline() or sys.exit(1), type=kind)
+        self._folders = launch.temporary_folders()
+        return launch
 
     def report_ready(self, report: str) -> None:
         self._send(report)
 
+    def beat(self, served: bool = False) -> None:
+        """A sign of life, which never blocks. With `served`, a later death of this process is no part of a loop."""
+        with contextlib.suppress(ConnectionError, BlockingIOError):
+            self._lifeline.send(_BEAT_OF_SERVICE if served else _BEAT, socket.MSG_DONTWAIT)
+
+    def bequeath(self, launch: Launch) -> None:
+        """What to start this process with, should it be started again."""
+        self._send(_Bequest(msgspec.json.encode(launch).decode()))
+
+    def give_up(self, cause: str) -> None:
+        """Before an exit that no restart is to follow."""
+        self.last_words, self._gave_up = cause, True
+
     def take_leave(self) -> None:
         if self.last_words:
-            self._send(_LastWords(self.last_words.encode(errors="replace").decode()))
+            self._send(_LastWords(self.last_words.encode(errors="replace").decode(), self._gave_up))
 
-    def _send(self, message: str | _LastWords) -> None:
+    def _send(self, message: str | _LastWords | _Bequest) -> None:
         with contextlib.suppress(ConnectionError):
             self._lifeline.sendall(msgspec.json.encode(message) + b"\n")
 
@@ -144,9 +191,17 @@ class Parent:
         with contextlib.suppress(ConnectionError):
             while self._lifeline.recv(1):
                 self.on_question()
+        for folder in self._folders:
+            _remove_folder(folder)
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(STOP_SECONDS)
         os._exit(1)
+
+
+def _remove_folder(folder: Path) -> None:
+    """Again if need be, since a starting engine may be putting its socket there."""
+    for _ in range(2):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _signal_at_parents_death(number: int) -> None:

@@ -119,22 +119,25 @@ class LocalEngine:
         return death.result() if death.done() else None
 
     async def _await_death(self) -> str:
-        if await self._next_report() is not None:
-            link, silence = asyncio.create_task(self.client.run()), asyncio.create_task(self._next_report())
-            await asyncio.wait([link, silence], return_when=asyncio.FIRST_COMPLETED)
-            # A dying engine takes its socket's folder along, which the link then fails on.
-            if link.done() and (error := link.exception()) and (await asyncio.wait([silence], timeout=STOP_SECONDS))[1]:
-                raise error
+        while self._child.report is None and await self._listen():
+            pass
+        if self._child.report is not None:
+            link, end = asyncio.create_task(self.client.run()), asyncio.create_task(self._listen_to_the_end())
+            await next(asyncio.as_completed([link, end]))
         return self._child.last_words or self._child.obituary()
 
-    async def _next_report(self) -> str | None:
+    async def _listen_to_the_end(self) -> None:
+        while await self._listen():
+            pass
+
+    async def _listen(self) -> bool:
         readable = asyncio.Event()
         self._loop.add_reader(descriptor := self._child.fileno(), readable.set)
         try:
             await readable.wait()
         finally:
             self._loop.remove_reader(descriptor)
-        return self._child.read_report()
+        return self._child.listen()
 
 
 def _disown_children() -> None:
