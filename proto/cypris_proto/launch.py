@@ -61,6 +61,7 @@ class EngineLaunch(Launch, frozen=True):
     parallel: ParallelConfig
     endpoint: Endpoint
     name: str = "0"
+    replica: int = 0  # Its number among those of one command, whose random streams differ by it.
     most_restarts: int = 0  # Of its workers, in a row.
     switch: LoadModel | UnloadModel | None = None  # An admin's last, in the life before a restart.
 
