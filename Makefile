@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 # Two files at a time. torch's idle threads would otherwise spin on the cores that the other needs.
 SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: up install test test-slow test-formats test-clients test-gpu lint tiles options-page chart
+.PHONY: up install test test-slow test-cluster test-formats test-clients test-gpu lint tiles options-page chart
 
 up: $(INSTALLED)  ## Serve MODEL on PORT
 	@exec $(BIN)/cypris run "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -22,10 +22,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@touch $@
 
 test: $(INSTALLED)  ## The quick CPU suite
-	$(SIDE_BY_SIDE) -m 'not gpu and not slow and not formats and not clients'
+	$(SIDE_BY_SIDE) -m 'not gpu and not slow and not cluster and not formats and not clients'
 
 test-slow: $(INSTALLED)  ## Packaging, Ray, failing ranks, and compiling the kernels for each card
 	$(SIDE_BY_SIDE) -m slow
+
+test-cluster: $(INSTALLED)  ## Replicas, killed processes, and what deploy/ holds. It needs nginx and Prometheus
+	$(SIDE_BY_SIDE) -m cluster
 
 test-formats: $(INSTALLED)  ## Each checkpoint format against its own tool, which is installed into .tools
 	$(BIN)/pytest -m formats tests/formats
