@@ -13,7 +13,7 @@ from cypris.served_model import ServedModel
 DEEPEST_BODY = 128
 
 _SEVERAL_CHOICES = {"n", "best_of", "use_beam_search", "length_penalty", "early_stopping"}
-_SHARED = {*SamplingBody.__struct_fields__, "chat_template_kwargs"} - _SEVERAL_CHOICES
+SHARED_FIELDS = {*SamplingBody.__struct_fields__, "chat_template_kwargs"} - _SEVERAL_CHOICES
 
 
 class TranslatedBody(ModelBody, kw_only=True):
@@ -42,7 +42,7 @@ def read_translated(raw: bytes, kind: type[Body]) -> tuple[Body, list[str]]:
     for name, problem in kind.REFUSED.items():
         if sent.get(name):
             raise BadRequestError(name, problem)
-    shared = {name: value for name, value in sent.items() if name in _SHARED and name not in own}
+    shared = {name: value for name, value in sent.items() if name in SHARED_FIELDS and name not in own}
     return parse(sent | {"shared": shared}, kind), [name for name in sent if name not in own and name not in shared]
 
 
