@@ -1,6 +1,9 @@
-"""With this folder on PYTHONPATH, FAULT="RANK FUNCTION ACTION" makes one worker misbehave on entering a function.
+"""With this folder on PYTHONPATH, the environment makes a worker or the core misbehave.
 
-If FAULT_AFTER names a file, it does so only once that exists.
+FAULT="RANK FUNCTION ACTION"  That worker does so on entering a function.
+POISON="WHO TOKEN ACTION"     A "worker" or the "core" does so in each step for a request whose prompt has the token.
+FAULT_AFTER=FILE              Either only once the file exists.
+FAULT_ONCE=FILE               Either only if the file does not exist, which it then makes. That outlasts restarts.
 """
 
 import ctypes
@@ -9,6 +12,8 @@ import os
 import signal
 import sys
 import time
+from array import array
+from pathlib import Path
 
 
 def fail():
@@ -43,6 +48,17 @@ def toil():
         time.sleep(0.1)
 
 
+def misbehave(action):
+    if not os.path.exists(os.environ.get("FAULT_AFTER", "/")):
+        return
+    if once := os.environ.get("FAULT_ONCE"):
+        try:
+            Path(once).touch(exist_ok=False)
+        except FileExistsError:
+            return
+    globals()[action]()
+
+
 def plant(rank, function, action):
     from cypris_workers import worker
 
@@ -50,8 +66,7 @@ def plant(rank, function, action):
     serve, sound = worker.serve, getattr(owner, function)
 
     def faulty(*arguments):
-        if os.path.exists(os.environ.get("FAULT_AFTER", "/")):
-            globals()[action]()
+        misbehave(action)
         return sound(*arguments)
 
     def serve_with_fault(launch, parent):
@@ -62,5 +77,34 @@ def plant(rank, function, action):
     worker.serve = serve_with_fault
 
 
-if sys.orig_argv[-1] == "cypris_workers":
+def poison(owner, function, token, action):
+    """The function's last argument is an order to the workers."""
+    from cypris_proto.worker_messages import Step
+
+    sound, is_poisoned = getattr(owner, function), {}
+
+    def faulty(self, order):
+        if isinstance(order, Step):
+            is_poisoned.update({new.row: token in array("i", new.tokens)[: new.prompt_len] for new in order.new_rows})
+            if any(map(is_poisoned.get, order.rows)):
+                misbehave(action)
+        return sound(self, order)
+
+    setattr(owner, function, faulty)
+
+
+def poison_if_named(module, who, token, action):
+    if (module, who) == ("cypris_workers", "worker"):
+        from cypris_workers.runner.runner import Runner
+
+        poison(Runner, "run", int(token), action)
+    elif (module, who) == ("cypris_engine", "core"):
+        from cypris_engine.workers import Workers
+
+        poison(Workers, "send", int(token), action)
+
+
+if "FAULT" in os.environ and sys.orig_argv[-1] == "cypris_workers":
     plant(*os.environ["FAULT"].split())
+if "POISON" in os.environ:
+    poison_if_named(sys.orig_argv[-1], *os.environ["POISON"].split())
