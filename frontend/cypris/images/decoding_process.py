@@ -5,6 +5,7 @@ Its setup is the model's `ImageInterface`. A job is a `Job`, whose bulk is the i
 """
 
 import contextlib
+import ctypes
 import os
 import resource
 import sys
@@ -25,6 +26,8 @@ from cypris_proto.images import ImageInterface
 MOST_SECONDS = 30  # Of processor time.
 MOST_MEMORY = 4 * 2**30  # Beyond what the libraries take.
 SMALL_SIDE = 512
+KEPT_BYTES = 256 * 2**20  # Of freed memory.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 Answer = tuple[object, bytes]
 
@@ -47,6 +50,13 @@ def _set_up(setup: Any) -> Callable[[Any, bytes], Answer]:
     with contextlib.suppress(OSError):
         limit_memory(int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MOST_MEMORY)
     return partial(_answer, processor)
+
+
+def _reuse_memory() -> None:
+    """glibc would map each large array anew, and the faults of its pages take longer than the arithmetic."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, KEPT_BYTES)
 
 
 def _answer(processor: Processor, given: Any, bulk: bytes) -> Answer:
@@ -79,4 +89,5 @@ def _answer(processor: Processor, given: Any, bulk: bytes) -> Answer:
 if __name__ == "__main__":
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"  # It would warn that torch is missing.
+    _reuse_memory()
     answer_bulky_jobs(_set_up, lambda _: MOST_SECONDS)

@@ -13,7 +13,6 @@ from cypris.images.addresses import AllowedHosts
 from cypris.images.holds import Holds, message_of
 from cypris.images.pictures import Picture
 from cypris.images.processing import Processing
-from cypris.sandbox import MOST_PROCESSES
 from cypris.served_model import ServedModel
 from cypris_proto.images import ImageInterface
 
@@ -21,7 +20,7 @@ Result = TypeVar("Result")
 Later = TypeVar("Later")
 
 MOST_REQUEST_BYTES = 2**30  # Of one request's processed images.
-PROCESSES = min(max((os.cpu_count() or 1) // 4, 2), MOST_PROCESSES)
+PROCESSES = min(max(len(os.sched_getaffinity(0)) // 2, 2), 8)
 MOST_LOADING = PROCESSES + 2  # Requests.
 
 _POOL = ThreadPoolExecutor(PROCESSES)

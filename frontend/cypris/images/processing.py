@@ -74,9 +74,8 @@ def _job(source: Any, where: str, is_small: bool, salt: str) -> tuple[Job, bytes
         return Job("data URL", (0, 0), is_small, salt), source.encode(errors="replace")
     try:
         if isinstance(source, bytes | os.PathLike):
-            return Job("file", (0, 0), is_small, salt), source if isinstance(source, bytes) else Path(
-                source
-            ).read_bytes()
+            content = source if isinstance(source, bytes) else Path(source).read_bytes()
+            return Job("file", (0, 0), is_small, salt), content
         from PIL import Image
 
         from cypris.images.decoding import as_seen
