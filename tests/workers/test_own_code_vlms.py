@@ -7,6 +7,7 @@ import functools
 import random
 import zlib
 
+import PIL
 import pytest
 import torch
 import transformers
@@ -45,6 +46,7 @@ RECORDED = [
     ("phi-3-v", THREE, 2168, 4155068923, {83: -2.5736, 178: -2.7502, 19: -2.8015}),
 ]
 QUICK = (0, 2, 5)  # Of those.
+RESIZING = 0 if int(PIL.__version__.partition(".")[0]) >= 13 else 0.03  # Earlier releases round pixels otherwise.
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,7 @@ def assert_recorded(engine, folder, case, tolerance=1e-3):
     prompt = prompt_for(open_loader(folder, dtype=engine.description.abilities.images.dtype), parts)
     assert (len(prompt.tokens), zlib.crc32(str(prompt.tokens).encode())) == (length, checksum)
     found = next_logprobs(engine, prompt)
-    assert {token: found.get(token) for token in expected} == pytest.approx(expected, abs=tolerance)
+    assert {token: found.get(token) for token in expected} == pytest.approx(expected, abs=tolerance + RESIZING)
 
 
 @pytest.mark.parametrize(
