@@ -150,7 +150,7 @@ def nested(depth):
         ({"guided_json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, 'use "anyOf"'),
         ({"guided_json": {"$ref": "other.json"}}, "must point into the schema itself"),
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
-        ({"guided_json": nested(200)}, "guided_json: it is nested too deeply"),
+        ({"guided_json": json.dumps(nested(200))}, "guided_json: it is nested too deeply"),
         ({"guided_json": "{"}, "guided_json: it must be a JSON schema"),
         ({"guided_json": {"const": "a" * 2**20}}, "the limit is 1048576"),
         ({"guided_json": {"title": "a" * 2**15}, "n": 1024}, "times n are limited"),

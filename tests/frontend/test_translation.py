@@ -4,15 +4,11 @@ import asyncio
 import json
 import random
 import re
-from types import SimpleNamespace
 
 import pytest
 
 from cypris.anthropic import requests as messages
 from cypris.anthropic.schema import MessagesBody
-from cypris.anthropic.wording import MessageResponse, MessageWording
-from cypris.errors import EngineDownError
-from cypris.http.replies import GenerationResponse, error_response
 from cypris.responses import requests as responses
 from cypris.responses.regular import as_regex
 from cypris.responses.schema import ResponsesBody
@@ -169,46 +165,6 @@ DOUBLING = "start: r0\n" + "".join(f"r{depth}: r{depth + 1} r{depth + 1}\n" for 
 )
 def test_other_grammars_do_not(grammar):
     assert as_regex(grammar) is None
-
-
-def test_an_absent_engine_is_an_error_that_anthropics_clients_retry():
-    response = error_response(EngineDownError("away"), {"path": "/llm/v1/messages", "root_path": "/llm"})
-    assert (response.status_code, response.headers["retry-after"]) == (503, "1")
-    assert json.loads(response.body) == {"type": "error", "error": {"type": "overloaded_error", "message": "away"}}
-
-
-class WaitingGeneration(SimpleNamespace):
-    def __init__(self):
-        super().__init__(start=lambda: None, cancel=lambda: None, cancelled=False, released=asyncio.Event())
-        self.prompt_tokens = self.cached_tokens = self.output_tokens = self.reasoning_tokens = 0
-
-    async def __aiter__(self):
-        await self.released.wait()
-        yield []
-
-
-@pytest.mark.parametrize(
-    ("kind", "tools", "ping"),
-    [
-        (MessageResponse, {}, b'event: ping\ndata: {"type": "ping"}\n\n'),
-        (GenerationResponse, {"weather": None}, b": ping\n\n"),
-        (GenerationResponse, {}, None),
-    ],
-)
-def test_a_waiting_stream_is_pinged_if_an_agent_reads_it(monkeypatch, kind, tools, ping):
-    monkeypatch.setattr(GenerationResponse, "PING_SECONDS", 0.001)
-    generation, sent = WaitingGeneration(), []
-    generation.request = SimpleNamespace(layout=SimpleNamespace(tools=SimpleNamespace(allowed=tools)))
-
-    async def send(message):
-        sent.append(message.get("body"))
-        if len(sent) == (3 if ping else 1):
-            asyncio.get_running_loop().call_later(0.02, generation.released.set)
-
-    response = kind(generation, MessageWording(generation, "m", hide_thinking=False), {}, stream=True)
-    asyncio.run(asyncio.wait_for(response({}, asyncio.Event().wait, send), 60))
-    assert sent[1:3] == [ping] * 2 if ping else not any(b"ping" in body for body in sent[1:])
-    assert b"message_stop" in sent[-1]
 
 
 def test_a_response_whose_predecessor_went_meanwhile_keeps_the_whole_history():

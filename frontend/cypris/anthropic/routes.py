@@ -43,7 +43,7 @@ def anthropic_routes(engine: EngineClient) -> APIRouter:
             raise BadRequestError(None, f"prompt is too long: {tokens} tokens > {most} maximum")
         generation, name = Generation(engine, model, request), model.reply_name(body.model)
         wording = MessageWording(generation, name, hide_thinking=body.thinking.display == "omitted")
-        return MessageResponse(generation, wording, headers | {"request-id": wording.id}, stream=body.stream)
+        return MessageResponse(generation, wording, headers, stream=body.stream)
 
     route("/v1/messages", create)
     route("/v1/messages/count_tokens", _count)

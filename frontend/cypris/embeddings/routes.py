@@ -11,7 +11,9 @@ from cypris.engine_client import EngineClient
 from cypris.errors import ApiError
 from cypris.http.body import ignored_fields_header
 from cypris.http.intake import answer_body
-from cypris.http.replies import error_response, json_response, log, until_disconnect
+from cypris.http.replies import error_response, json_response, log_end, until_disconnect
+from cypris.http.room import pass_to_engine
+from cypris.http.trace import trace_of
 
 TRUNCATED_HEADER = "x-cypris-truncated-inputs"
 
@@ -38,11 +40,12 @@ class _OrderResponse(Response):
     """Runs the order while the client stays."""
 
     def __init__(self, order: Order, headers: dict[str, str]) -> None:
-        self._order, self._extra_headers = order, {**headers, "x-request-id": order.id}
+        self._order, self._extra_headers = order, headers
         self.status_code, self.background = 200, None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        run, started = self._order.run, time.monotonic()
+        pass_to_engine(scope)
+        trace_of(scope).own_id, run, started = self._order.id, self._order.run, time.monotonic()
         answer, watcher = asyncio.create_task(self._answer(scope)), asyncio.create_task(until_disconnect(receive))
         try:
             await asyncio.wait([answer, watcher], return_when=asyncio.FIRST_COMPLETED)
@@ -51,12 +54,15 @@ class _OrderResponse(Response):
         finally:
             answer.cancel()
             watcher.cancel()
-            log.info(
-                "%s %s: %d inputs (%d truncated) and %d prompt tokens (%d cached) in %.2f s",
-                self._order.id,
-                "finished" if run.done == len(run.vectors) else "cut short",
-                *(len(run.vectors), run.truncated, run.prompt_tokens, run.cached_tokens),
-                time.monotonic() - started,
+            log_end(
+                scope,
+                started,
+                "{inputs} inputs ({truncated} truncated) and {prompt_tokens} prompt tokens ({cached_tokens} cached)",
+                is_whole=run.done == len(run.vectors),
+                inputs=len(run.vectors),
+                truncated=run.truncated,
+                prompt_tokens=run.prompt_tokens,
+                cached_tokens=run.cached_tokens,
             )
 
     async def _answer(self, scope: Scope) -> Response:

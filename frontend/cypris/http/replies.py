@@ -11,13 +11,22 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from cypris.errors import ApiError
+from cypris.errors import ApiError, OverloadedError
 from cypris.generation import Delta, Generation
 from cypris.http.offload import offload
+from cypris.http.pings import PingedStream
+from cypris.http.room import pass_to_engine
+from cypris.http.trace import trace_of
 
 Json = dict[str, Any]
 
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error", 503: "server_error"}
+ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 ANTHROPIC_ERROR_TYPES = ERROR_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 log = logging.getLogger(__name__)
@@ -30,6 +39,9 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
 
 def error_response(error: ApiError, scope: Scope) -> Response:
     headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(error.status)
+    if isinstance(error, OverloadedError):
+        headers = {"retry-after": str(error.retry_seconds)}
+    trace_of(scope).error = error
     return json_response(error_object(error, scope), error.status, headers)
 
 
@@ -55,6 +67,15 @@ async def until_disconnect(receive: Receive) -> None:
         pass
 
 
+def log_end(scope: Scope, started: float, summary: str, *, is_whole: bool, **counts: int) -> None:
+    """The line of a request that reached an engine. `summary` is a format for the `counts`."""
+    if log.isEnabledFor(logging.INFO):
+        trace, seconds = trace_of(scope), round(time.monotonic() - started, 3)
+        outcome = f"failed with {trace.error.status}" if trace.error else "finished" if is_whole else "cut short"
+        fields = trace.fields(outcome=outcome, seconds=seconds, **counts)
+        log.info("%s %s: %s in %.2f s", trace.title, outcome, summary.format(**counts), seconds, extra=fields)
+
+
 class Wording(Protocol):
     """How a dialect words one generation."""
 
@@ -76,18 +97,20 @@ class GenerationResponse(Response):
     EVENT = ERROR_EVENT = b"data: %b\n\n"
     END = b"data: [DONE]\n\n"
     PING = b": ping\n\n"
-    PING_SECONDS = 10.0
+    # For clients that take every line for JSON, but for the blank ones. Two, since some cut the stream at each pair.
+    BLANK_PING = b"\n\n"
 
     def __init__(self, generation: Generation, wording: Wording, headers: dict[str, str], *, stream: bool) -> None:
         self._generation, self._wording, self._stream = generation, wording, stream
-        self._extra_headers = {**headers, "x-request-id": wording.id}
+        self._extra_headers = headers
         self.status_code, self.background = 200, None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation, started = self._generation, time.monotonic()
+        pass_to_engine(scope)
+        trace_of(scope).own_id, started = self._wording.id, time.monotonic()
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
         try:
-            generation.start()
+            self._generation.start()
             if self._stream:
                 await self._send_events(scope, send)
             else:
@@ -100,16 +123,20 @@ class GenerationResponse(Response):
             await error_response(error, scope)(scope, receive, send)
         finally:
             watcher.cancel()
-            generation.cancel()
-            log.info(
-                "%s %s: %d prompt tokens (%d cached) and %d output tokens in %.2f s",
-                self._wording.id,
-                "cut short" if generation.cancelled else "finished",
-                generation.prompt_tokens,
-                generation.cached_tokens,
-                generation.output_tokens,
-                time.monotonic() - started,
-            )
+            self._generation.cancel()
+            self._log(scope, started)
+
+    def _log(self, scope: Scope, started: float) -> None:
+        generation = self._generation
+        log_end(
+            scope,
+            started,
+            "{prompt_tokens} prompt tokens ({cached_tokens} cached) and {output_tokens} output tokens",
+            is_whole=not generation.cancelled,
+            prompt_tokens=generation.prompt_tokens,
+            cached_tokens=generation.cached_tokens,
+            output_tokens=generation.output_tokens,
+        )
 
     def _batches(self) -> AsyncIterator[list[Delta]]:
         return aiter(self._generation)
@@ -128,33 +155,25 @@ class GenerationResponse(Response):
         self.media_type = "text/event-stream"
         self.init_headers({**self._extra_headers, "cache-control": "no-cache", "x-accel-buffering": "no"})
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        pinger = asyncio.create_task(self._keep_pinging(send)) if self._is_pinged() else None
+        stream = PingedStream(send, self._ping())
         try:
-            await self._send_deltas(send)
+            async for deltas in self._batches():
+                chunks = self._wording.chunks(deltas)
+                if events := await offload(self._wording.size(deltas), partial(self._events, chunks)):
+                    await stream.send(events)
             closing = self._events(self._wording.closing_chunks())
             await self._before_the_end()
         except ApiError as error:
-            closing = self._failure(error, scope)
+            trace_of(scope).error, closing = error, self._failure(error, scope)
+            self._generation.cancel()  # Its other choices need not wait for a slow reader.
         finally:
-            if pinger:
-                pinger.cancel()
+            stream.stop()
         await send({"type": "http.response.body", "body": closing + self.END})
 
-    async def _send_deltas(self, send: Send) -> None:
-        async for deltas in self._batches():
-            chunks = self._wording.chunks(deltas)
-            if events := await offload(self._wording.size(deltas), partial(self._events, chunks)):
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-
-    def _is_pinged(self) -> bool:
-        """Pings keep agents and proxies from giving up on a wait. Many simpler clients take every line for JSON."""
+    def _ping(self) -> bytes:
+        """Clients that offer tools have real parsers."""
         layout = self._generation.request.layout
-        return bool(layout and layout.tools.allowed)
-
-    async def _keep_pinging(self, send: Send) -> None:
-        while True:
-            await asyncio.sleep(self.PING_SECONDS)
-            await send({"type": "http.response.body", "body": self.PING, "more_body": True})
+        return self.PING if layout and layout.tools.allowed else self.BLANK_PING
 
     def _events(self, chunks: Iterable[Json]) -> bytes:
         return b"".join([self.EVENT % _encode(chunk) for chunk in chunks])
@@ -169,8 +188,8 @@ class NamedEventsResponse(GenerationResponse):
     ERROR_EVENT = b"event: error\ndata: %b\n\n"
     END = b""
 
-    def _is_pinged(self) -> bool:
-        return True
+    def _ping(self) -> bytes:
+        return self.PING
 
     def _events(self, chunks: Iterable[Json]) -> bytes:
         return b"".join([b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), _encode(chunk)) for chunk in chunks])

@@ -6,6 +6,7 @@ from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
 from cypris.http.replies import route_path
+from cypris.http.tracing import Tracing
 
 
 class EitherPrefix:
@@ -21,7 +22,8 @@ class EitherPrefix:
         if f"{rest}/".startswith(f"{prefix}/") and not self._has_route(scope):
             if rest == prefix:  # The page's links are relative, so its address has to end in a slash.
                 query = scope["query_string"].decode("latin-1")
-                await RedirectResponse(f"{prefix}/{query and '?'}{query}")(scope, receive, send)
+                redirect = RedirectResponse(f"{prefix}/{query and '?'}{query}")
+                await Tracing(redirect)({**scope, "app": self._app}, receive, send)
                 return
             scope = {**scope, "path": rest}
         await self._app(scope, receive, send)
