@@ -13,7 +13,7 @@ from cypris_engine.frontends import Asker, ChangeError
 from cypris_proto.adapters import LONGEST_NAME, LONGEST_PATH, Adapter, AdapterDescription, AdapterKind, AdapterSource
 from cypris_proto.byte_sizes import show_size
 from cypris_proto.config import AdapterConfig
-from cypris_proto.engine_messages import LoadAdapter, UnloadAdapter
+from cypris_proto.engine_messages import Decree, LoadAdapter, UnloadAdapter
 from cypris_proto.worker_messages import AdapterRead, DropAdapter, ReadAdapter
 
 MOST_READS = 4  # At once. Other loads wait their turn.
@@ -28,6 +28,8 @@ class Load:
     id: int
     source: AdapterSource
     asker: Asker | None  # None at the start.
+    decree: Decree | None = None  # That it follows.
+    followers: list[tuple[Asker, Decree]] = field(default_factory=list)  # Adoptions that wait for its end.
     descriptions: list[AdapterDescription] = field(default_factory=list)  # Of the ranks that are done.
     adapter: Adapter | None = None  # It ends with this, or with a fault.
     fault: str | None = None
@@ -47,7 +49,7 @@ class AdapterRegistry:
         self._users: Counter[int] = Counter()
         self._to_drop: list[int] = []
 
-    def load(self, change: LoadAdapter, asker: Asker | None) -> None:
+    def load(self, change: LoadAdapter, asker: Asker | None) -> Load:
         source, most = change.source, self._options.max_cpu_loras
         self._check(source)
         if source.name in self.loads:
@@ -59,6 +61,7 @@ class AdapterRegistry:
         if len(self.usable) + len(self.loads) >= 2 * most and not self._expire(math.inf):
             raise ChangeError("too many unloaded or replaced adapters still have requests (--max-cpu-loras)", "busy")
         self.loads[source.name] = Load(next(self._ids), source, asker)
+        return self.loads[source.name]
 
     def unload(self, change: UnloadAdapter, now: float) -> tuple[Adapter | None, Load | None]:
         """What was served under the name, and what was being loaded under it."""

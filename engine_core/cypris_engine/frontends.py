@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -14,7 +15,6 @@ from cypris_proto.engine_messages import AdminDone, Cause, Echo, Goodbye, Output
 from cypris_proto.errors import StartupError
 
 SECONDS_PER_TURN = 0.004  # A flood of messages must not keep the next step from being planned.
-ROLL_CALL = 256  # Only a send shows that a frontend has left, so one goes to all whenever so many more are known.
 ECHO_SECONDS = 5.0  # A frontend that hangs holds up the reply to a change for so long.
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,12 @@ class ChangeError(Exception):
         self.cause = cause
 
 
+@dataclass
+class Link:
+    submits: int = 0
+    beats: int = 0  # Since its last echo.
+
+
 class _Unconfirmed(NamedTuple):
     asker: Asker
     deadline: float
@@ -44,7 +50,8 @@ class _Unconfirmed(NamedTuple):
 class Frontends:
     def __init__(self, router: zmq.Socket[bytes]) -> None:
         self.socket = router
-        self.greeted: set[bytes] = set()
+        self.greeted: dict[bytes, Link] = {}
+        self.fenced: dict[bytes, int] = {}  # Until they send the echo with this number.
         self.departed: set[bytes] = set()  # Until their requests are dropped.
         self._unconfirmed: dict[int, _Unconfirmed] = {}  # By their echo's number, oldest first.
         self._numbers = itertools.count()
@@ -56,22 +63,37 @@ class Frontends:
         deadline = time.monotonic() + SECONDS_PER_TURN
         while time.monotonic() < deadline:
             try:
-                frames = self.socket.recv_multipart(zmq.NOBLOCK)
+                frontend = self.socket.recv(zmq.NOBLOCK)
             except zmq.Again:
                 return
+            while (frame := self.socket.recv(copy=False)).more:  # An image's arrays remain views of the frame.
+                pass
             try:
-                message = self._decoder.decode(frames[-1])
+                message = self._decoder.decode(frame.buffer)
             except (msgspec.DecodeError, UnicodeError, RecursionError, StartupError) as error:
                 log.warning("A frontend sent a malformed message: %s", error)
-                self.send(frames[0], Goodbye(f"the engine could not read a message: {error}"))
+                self.send(frontend, Goodbye(f"the engine could not read a message: {error}"))
                 continue
-            yield frames[0], message
+            yield frontend, message
 
     def greet(self, frontend: bytes, greeting: ToFrontend) -> None:
-        self.greeted.add(frontend)
+        self.greeted[frontend] = Link()
+        self.fenced.pop(frontend, None)
         self.send(frontend, greeting)
-        if not len(self.greeted) % ROLL_CALL:
-            self.broadcast(Outputs([]))
+
+    def call(self, frontend: bytes) -> None:
+        """Ask for a sign of life."""
+        self.send(frontend, Echo(next(self._numbers)))
+
+    def fence(self) -> None:
+        """What each sends until it has applied all that it was sent so far is meant for workers that are gone."""
+        self.fenced = dict.fromkeys(self.greeted, number := next(self._numbers))
+        self.broadcast(Echo(number))
+
+    def say_goodbye(self, reason: str) -> None:
+        # This ends a message that a signal has cut short after its address. Otherwise ZMQ drops it.
+        self.socket.send(self._encode(Goodbye(reason)))
+        self.broadcast(Goodbye(reason))
 
     def broadcast(self, message: ToFrontend) -> None:
         for frontend in list(self.greeted):
@@ -90,6 +112,10 @@ class Frontends:
         self.broadcast(Echo(number))
 
     def take_echo(self, frontend: bytes, echo: Echo) -> None:
+        if link := self.greeted.get(frontend):
+            link.beats = 0
+        if self.fenced.get(frontend) == echo.number:
+            del self.fenced[frontend]
         if change := self._unconfirmed.get(echo.number):
             change.silent.discard(frontend)
 
@@ -109,7 +135,8 @@ class Frontends:
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
-            self.greeted.discard(frontend)
+            self.greeted.pop(frontend, None)
+            self.fenced.pop(frontend, None)
             self.departed.add(frontend)
         else:
             self.socket.send(self._encode(message))

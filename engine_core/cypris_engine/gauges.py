@@ -20,11 +20,15 @@ class Gauges:
     lora_slots: int = 0
     drafting: Drafting | None = None
 
+    def load(self) -> tuple[int, int]:
+        """The requests that run, and those that wait."""
+        return (running := len(self.scheduler.running)), len(self.requests) - running
+
     def levels(self) -> dict[str, float]:
-        running, cache = len(self.scheduler.running), self.scheduler.cache
+        (running, waiting), cache = self.load(), self.scheduler.cache
         return {
             "running": running,
-            "waiting": len(self.requests) - running,
+            "waiting": waiting,
             "cache": 1 - cache.pool.available / cache.pool.total,
             "swap": len(cache.swap_space.slot_of) / max(1, self.sizes.host_pages),
         }

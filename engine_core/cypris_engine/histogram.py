@@ -5,6 +5,7 @@ from itertools import accumulate
 
 SECONDS = [round(scale * 10.0**power, 4) for power in range(-3, 3) for scale in (1, 2.5, 5, 7.5)]
 TOKENS = [float(scale * 10**power) for power in range(6) for scale in (1, 2, 5)]
+CHOICES = [1.0, 2.0, 5.0, 10.0, 20.0]
 
 
 class Histogram:

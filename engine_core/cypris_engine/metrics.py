@@ -10,10 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from cypris_engine.gauges import Gauges
-from cypris_engine.histogram import SECONDS, TOKENS, Histogram
+from cypris_engine.histogram import CHOICES, SECONDS, TOKENS, Histogram
 from cypris_engine.request import Request
 from cypris_proto.config import EngineConfig
-from cypris_proto.engine_messages import Ended, EndReason
+from cypris_proto.engine_messages import Asked, Ended, EndReason
 
 THROUGHPUT_SECONDS = 10.0
 
@@ -25,9 +25,11 @@ log = logging.getLogger(__name__)
 class Metrics(Collector):
     """Counts run on from one model to the next. All bear the name of the latest."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, model_name: str = "") -> None:
+        self.is_ready = self.is_stalled = False
+        self.worker_restarts = self.not_finite = 0
         self._gauges: Gauges | None = None
-        self._config, self._model_name = config, ""
+        self._config, self._model_name = config, model_name
         self._earlier: Counter[str] = Counter()  # The counts of models that are gone.
         self._prompt_tokens = self._cached_tokens = self._restored_tokens = self._generated_tokens = 0
         self._finished: Counter[str] = Counter(stop=0, length=0, abort=0, error=0)
@@ -42,8 +44,14 @@ class Metrics(Collector):
         self._decode_time = Histogram("request_decode_time_seconds", "From the first token to the last.", SECONDS)
         self._prompt_len = Histogram("request_prompt_tokens", "Tokens in a prompt.", TOKENS)
         self._output_len = Histogram("request_generation_tokens", "Tokens in an output.", TOKENS)
+        self._n = Histogram("request_params_n", "Choices that a client asked for, for one prompt.", CHOICES)
+        self._best_of = Histogram("request_params_best_of", "Sequences that those were chosen from.", CHOICES)
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
+
+    @property
+    def successes(self) -> int:
+        return self._finished["stop"] + self._finished["length"]
 
     def watch(self, gauges: Gauges) -> None:
         self._gauges, self._model_name = gauges, gauges.model_name
@@ -57,7 +65,7 @@ class Metrics(Collector):
         self._generated_tokens += count
         if request.first_token_at:
             self._between_tokens.observe(now - request.last_token_at, count or 1)
-        elif request.part == "later":
+        elif request.part == "later" or request.earlier_output:  # Its start has been counted.
             request.first_token_at = now
         else:
             request.first_token_at = now
@@ -73,18 +81,25 @@ class Metrics(Collector):
         if not request.part:
             generated, last = len(request.tokens) - request.prompt_len, request.last_token_at
             seconds, decoding = last - request.arrived_at, last - request.first_token_at
-            self.record_end(Ended(reason, request.prompt_len - request.virtual_tokens, generated, seconds, decoding))
+            ended = Ended(reason, request.prompt_len - request.virtual_tokens, generated, seconds, decoding)
+            self.record_end(ended, request.earlier_output)
 
-    def record_end(self, ended: Ended) -> None:
+    def record_asked(self, asked: Asked) -> None:
+        if asked.prompts > 0:
+            self._n.observe(asked.n * asked.prompts, asked.prompts)
+            self._best_of.observe(asked.best_of * asked.prompts, asked.prompts)
+
+    def record_end(self, ended: Ended, earlier_output: int = 0) -> None:
+        """The times are those of its last attempt."""
         self._finished[ended.reason] += 1
         if ended.reason in ("abort", "error"):
             return
-        self._latency.observe(ended.seconds)
+        self._latency.observe(max(0.0, ended.seconds))  # A stop string may end an attempt before its first token.
         self._decode_time.observe(ended.decode_seconds)
         self._prompt_len.observe(ended.prompt_len)
         self._output_len.observe(ended.output_len)
-        if ended.output_len > 1:
-            self._per_token.observe(ended.decode_seconds / (ended.output_len - 1))
+        if (intervals := ended.output_len - earlier_output - 1) > 0:
+            self._per_token.observe(ended.decode_seconds / intervals)
 
     def roll_throughput(self, now: float) -> None:
         """Close the throughput window if it is due, and log it if anything happened."""
@@ -151,6 +166,9 @@ class Metrics(Collector):
         return [
             (gauge, "num_requests_running", "Requests that hold a row.", levels["running"]),
             (gauge, "num_requests_waiting", "Requests in the queue.", levels["waiting"]),
+            (gauge, "num_requests_swapped", "Always 0: a preempted request waits in the queue.", 0),
+            (gauge, "engine_ready", "1 while a model is served, without a stall or a drain.", self.is_ready),
+            (gauge, "engine_stalled", "1 while the workers have long been silent.", self.is_stalled),
             (gauge, "kv_cache_usage_perc", "The share of KV pages in use, 0 to 1.", levels["cache"]),
             (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", levels["cache"]),
             (gauge, "gpu_prefix_cache_hit_rate", "The share of prompt tokens found on the device.", device_hits),
@@ -164,6 +182,8 @@ class Metrics(Collector):
             (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", self._cached_tokens),
             (counter, "num_preemptions", "Requests sent back to the queue for want of pages.", counts["preemptions"]),
             (counter, "images_encoded", "Images that went through the vision tower.", counts["images"]),
+            (counter, "worker_restarts", "Times that the workers were started again.", self.worker_restarts),
+            (counter, "requests_not_finite", "Requests that failed on NaN or infinite output.", self.not_finite),
         ]
 
 

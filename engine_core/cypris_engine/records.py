@@ -16,11 +16,13 @@ class Records:
         self._stored = StoredResponses()
 
     def handle(
-        self, frontend: bytes, message: messages.Ended | messages.KeyNote | messages.KeyAbort | messages.Query
+        self, frontend: bytes, message: messages.Tally | messages.KeyNote | messages.KeyAbort | messages.Query
     ) -> None:
         match message:
             case messages.Ended():
                 self._metrics.record_end(message)
+            case messages.Asked():
+                self._metrics.record_asked(message)
             case messages.KeyNote():
                 self._keyed.post(frontend, message, time.monotonic())
             case messages.KeyAbort(key):

@@ -39,6 +39,8 @@ class Request:
         self.part = spec.part
 
         self.tokens = array("i", [0] * virtual + spec.tokens)  # The prompt and the confirmed output.
+        self.earlier_output = len(spec.tokens) - spec.prompt_len  # Of another attempt.
+        self.cleared_at = len(self.tokens) + spec.trial  # The length at which it is a suspect no more.
         self.in_flight = 0  # Tokens that steps under way will sample.
         self.doubtful = 0  # The drafts among them.
         self.scheduled = 0  # Positions whose KV is written once those steps have run.

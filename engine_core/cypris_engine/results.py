@@ -35,6 +35,14 @@ def take_result(request: Request, result: StepResult, entry: int) -> Output:
     return output
 
 
+def was_not_finite(request: Request, output: Output) -> bool:
+    """Bans fail a request in the same way, but hardly without a short list of tokens to start from."""
+    sampling = request.sampling
+    if output.error is None or not output.error.endswith((NOT_FINITE, VECTOR_NOT_FINITE)):
+        return False
+    return ALL_BANNED not in output.error or (sampling.allowed_tokens is None and not sampling.grammar)
+
+
 def _take_token(request: Request, token: int, output: Output) -> None:
     if token == INVALID_TOKEN:
         sampling = request.sampling

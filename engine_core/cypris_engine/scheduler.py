@@ -74,6 +74,11 @@ class Scheduler:
             self.cache.forget(request)
             self.features.forget(request)
 
+    def preempt(self, request: Request) -> None:
+        self._vacate(request)
+        self.waiting = {request: None, **self.waiting}
+        self.preemptions += 1
+
     def schedule(self) -> Step | None:
         """Plan the next step: single tokens first, so that live streams never wait behind a prompt."""
         plan = _Plan(self._step_tokens)
@@ -233,9 +238,7 @@ class Scheduler:
         victim = next(other for other in reversed(self.running) if other is request or other not in plan.requests)
         if victim is request:
             return False
-        self._vacate(victim)
-        self.waiting = {victim: None, **self.waiting}
-        self.preemptions += 1
+        self.preempt(victim)
         return True
 
     def _vacate(self, request: Request) -> None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from cypris_proto.worker_messages import Vitals, Whereabouts
 
 LOOKS = 10
+WORRYING_LOOKS = 2
+COMPUTING_SHARE = 0.25  # What a look counts for while a lone rank on a CPU computes: a long step, or an endless loop.
 
 
 class Patience:
@@ -14,10 +16,17 @@ class Patience:
 
     def __init__(self, seconds: float) -> None:
         self._interval = seconds / LOOKS
-        self._next_look, self._looks = math.inf, 0
+        self._next_look, self._looks = math.inf, 0.0
+
+    @property
+    def wears_thin(self) -> bool:
+        return self._looks >= WORRYING_LOOKS
 
     def renew(self) -> None:
         self._next_look, self._looks = time.monotonic() + self._interval, 0
+
+    def excuse_the_last_look(self) -> None:
+        self._looks = max(0.0, self._looks - 1 + COMPUTING_SHARE)
 
     def seconds_to_look(self) -> float:
         return max(0.0, self._next_look - time.monotonic())

@@ -11,13 +11,15 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from cypris_engine.adapters import AdapterRegistry
 from cypris_engine.frontends import ChangeError
 from cypris_engine.memory_plan import plan_sizes
 from cypris_engine.node import LocalNode, poll
 from cypris_engine.workers import Workers
+from cypris_proto.adapters import AdapterSource
+from cypris_proto.config import AdapterConfig
 from cypris_proto.description import ModelDescription, Sizes, TextInterface
 from cypris_proto.engine_messages import LoadAdapter
 from cypris_proto.errors import StartupError
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Started(NamedTuple):
-    launch: EngineLaunch
+    launch: EngineLaunch  # For a restart, which must not need the files of the adapters that were named.
     names: list[str]
     model: ModelDescription
     text: TextInterface
@@ -52,33 +54,77 @@ def started_workers(launch: EngineLaunch) -> Iterator[Workers]:
         yield Workers(launch.parallel, nodes)
 
 
+def model_names(launch: EngineLaunch) -> list[str]:
+    return list(launch.model.served_model_name or [launch.model.model])
+
+
 def start_model(launch: EngineLaunch, workers: Workers, adapter_ids: Iterator[int]) -> Started:
-    model, text = describe_model(workers)
+    model, text, limits = describe_model(workers)
     log.info(
         "%s is a %s, run in %s on %s.", launch.model.model, model.architecture, model.dtype, model.ranks[0].device.name
     )
     if defaults := text.sampling_defaults:
         log.info("Sampling defaults from the model: %s", ", ".join(f"{k}={v:g}" for k, v in defaults.items()))
     sizes = plan_sizes(launch.engine, launch.parallel, model)
-    names = list(launch.model.served_model_name or [launch.model.model])
-    adapters = AdapterRegistry(launch.engine.adapters, names, sizes.max_model_len, launch.parallel.ranks, adapter_ids)
-    for source in launch.engine.adapters.named():  # Before any weight is read, so that a bad name fails at once.
-        try:
-            adapters.load(LoadAdapter(source), None)
-        except ChangeError as error:
-            raise StartupError(f"cannot serve the adapter {source.name!r}: {error}") from None
+    adapters = _registry(launch, sizes, adapter_ids, launch.engine.adapters.named())  # A bad name fails at once.
     _load_weights(workers, sizes)
-    _read_adapters(workers, adapters)
-    return Started(launch, names, model, text, sizes, workers, adapters)
+    for fault in _read_adapters(workers, adapters):
+        raise StartupError(fault)
+    workers.set_deadline()
+    if limits:
+        launch = replace(launch, engine=replace(launch.engine, adapters=_room_alone(limits)))
+    return Started(launch, model_names(launch), model, text, sizes, workers, adapters)
 
 
-def describe_model(workers: Workers) -> tuple[ModelDescription, TextInterface]:
+def restart_model(earlier: Started, workers: Workers, adapter_ids: Iterator[int]) -> Started:
+    """With the earlier sizes: a new plan would count what the lost workers have yet to free as taken."""
+    launch, sizes = earlier.launch, earlier.sizes
+    workers.set_deadline()
+    model, text, _ = describe_model(workers)
+    if _needs(model) != _needs(earlier.model):  # Its files have changed, or Ray has found other cards.
+        sizes = plan_sizes(launch.engine, launch.parallel, model)
+    adapters = _registry(launch, sizes, adapter_ids, [each.source for each in earlier.adapters.served.values()])
+    _load_weights(workers, sizes)
+    for fault in _read_adapters(workers, adapters):
+        log.warning("An adapter is left out: %s", fault)
+    return Started(launch, earlier.names, model, text, sizes, workers, adapters)
+
+
+def describe_model(workers: Workers) -> tuple[ModelDescription, TextInterface, AdapterConfig | None]:
     opened = workers.gather(Opened, "while opening the model")
     workers.send(Connect(opened[0].rendezvous, _can_use_nccl(opened)))
     described = workers.gather(Described, "while connecting to the others")
     first, ranks = described[0], [rank for each in described for rank in each.description.ranks]
     assert first.text
-    return msgspec.structs.replace(first.description, ranks=ranks), first.text
+    return replace(first.description, ranks=ranks), first.text, first.adapters
+
+
+def _room_alone(options: AdapterConfig) -> AdapterConfig:
+    return replace(
+        options,
+        enable_lora=bool(options.lora_slots),
+        max_loras=options.lora_slots or None,
+        enable_prompt_adapter=bool(options.soft_prompt_slots),
+        lora_modules=(),
+        prompt_adapters=(),
+    )
+
+
+def _needs(model: ModelDescription) -> object:
+    """All that a plan rests on, but for the memory that is in use at the moment."""
+    ranks = [(replace(rank.memory, context=0), rank.device.total_bytes) for rank in model.ranks]
+    return ranks, model.layer_groups, model.default_length, model.longest_length
+
+
+def _registry(launch: EngineLaunch, sizes: Sizes, ids: Iterator[int], sources: list[AdapterSource]) -> AdapterRegistry:
+    names, ranks = model_names(launch), launch.parallel.ranks
+    adapters = AdapterRegistry(launch.engine.adapters, names, sizes.max_model_len, ranks, ids)
+    for source in sources:
+        try:
+            adapters.load(LoadAdapter(source), None)
+        except ChangeError as error:
+            raise StartupError(f"cannot serve the adapter {source.name!r}: {error}") from None
+    return adapters
 
 
 def _load_weights(workers: Workers, sizes: Sizes) -> None:
@@ -88,14 +134,15 @@ def _load_weights(workers: Workers, sizes: Sizes) -> None:
     workers.gather(Ready, "while warming up")
 
 
-def _read_adapters(workers: Workers, adapters: AdapterRegistry) -> None:
+def _read_adapters(workers: Workers, adapters: AdapterRegistry) -> Iterator[str]:
+    """Yields the faults."""
     while adapters.loads:
         while workers.has_room() and (order := adapters.next_order(time.monotonic())):
             workers.send(order)
         for read in workers.results(poll(workers.sources(), workers.seconds_to_look())):
             assert isinstance(read, AdapterRead)
             if (load := adapters.take(read, time.monotonic())) and load.fault:
-                raise StartupError(load.fault)
+                yield load.fault
 
 
 def _can_use_nccl(opened: list[Opened]) -> bool:

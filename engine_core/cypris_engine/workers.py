@@ -1,4 +1,4 @@
-"""All ranks as one: every rank gets every order and answers it, and the first fault among them ends the engine."""
+"""All ranks as one: every rank gets every order and answers it, and the first fault among them ends them all."""
 
 import math
 import time
@@ -16,6 +16,7 @@ from cypris_proto.worker_messages import (
     Failed,
     Inspect,
     Noted,
+    Opened,
     Prepared,
     Report,
     Step,
@@ -44,6 +45,16 @@ class Workers:
         self._patience = Patience(parallel.rank_timeout if parallel.ranks > 1 else math.inf)
         self._patience.renew()
         self._doing: str | None = None  # The phase of the start, until the first step.
+        self._may_be_slow = parallel.ranks == 1  # And on a CPU. Several may spin while they wait for one another.
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._unanswered > 0 and self._patience.wears_thin
+
+    def set_deadline(self) -> None:
+        """Until then a lone rank has none."""
+        self._patience = Patience(self._parallel.rank_timeout)
+        self._patience.renew()
 
     def sources(self) -> list[Source]:
         return [source for node in self._nodes for source in node.sources()]
@@ -74,6 +85,7 @@ class Workers:
             for rank, answer in self._answers(poll(self.sources(), self.seconds_to_look())):
                 assert isinstance(answer, kind)
                 answers[rank] = answer
+                self._may_be_slow &= not (isinstance(answer, Opened) and answer.card)
         return [answers[rank] for rank in sorted(answers)]
 
     def results(self, ready: Container[Source]) -> Iterator[StepResult | Prepared | AdapterRead]:
@@ -101,7 +113,7 @@ class Workers:
         if self._unanswered and not self._patience.seconds_to_look():
             if not self._patience.look():
                 self._find_the_stalled()
-            if self._doing:  # A start may take any time, while some rank is at work.
+            if self._doing or self._may_be_slow:  # A start may take any time, while some rank is at work.
                 self._inspect(Inspect(ask_workers=False))
 
     def _read(self, ready: Container[Source]) -> Iterator[Report]:
@@ -117,9 +129,11 @@ class Workers:
         rank = self._ranks[report.rank]
         match report.message:
             case Vitals() as vitals:
-                if rank.unanswered and vitals != rank.vitals:
+                earlier, rank.vitals = rank.vitals, vitals
+                if self._doing and rank.unanswered and not (earlier and earlier.work == vitals.work):
                     self._patience.renew()
-                rank.vitals = vitals
+                elif self._may_be_slow and earlier and earlier.ticks != vitals.ticks:
+                    self._patience.excuse_the_last_look()
             case Whereabouts() as whereabouts:
                 rank.whereabouts = whereabouts
             case Failed(bystander=False) as failure:
@@ -133,6 +147,7 @@ class Workers:
         raise WorkerError(failure.reason if alone else f"{self._ranks[rank].name}: {failure.reason}")
 
     def _find_the_stalled(self) -> NoReturn:
+        self._may_be_slow = False
         self._inspect(Inspect(ask_workers=True))
         for report in self._inquest():
             self._note(report)

@@ -85,7 +85,8 @@ class ReleaseImage(Struct, tag=True):
 
 class Abort(Struct, tag=True):
     ids: list[int]
-    reason: Literal["abort", "stop"]  # "stop" is a success: the frontend found a stop string.
+    # "stop" is a success: the frontend found a stop string. "later" is no end: they will be submitted again.
+    reason: Literal["abort", "stop", "later"]
 
 
 class Ended(Struct, tag=True):
@@ -201,7 +202,7 @@ class AdminDone(Struct, tag=True):
 
 
 class Echo(Struct, tag=True):
-    """A frontend sends it back once it has applied all that came before."""
+    """A frontend sends it back once it has applied all that came before. One that does not gets ever fewer `Status`."""
 
     number: int
 
@@ -223,7 +224,7 @@ class Decreed(Struct, tag=True):
 
 
 class Identity(Struct, tag=True):
-    """The first answer to `Hello`."""
+    """The first answer to `Hello`. While the first model loads, only `Status` follows it."""
 
     name: str  # It outlasts restarts, and labels the metrics of replicas.
     life: str  # Eight hex digits, drawn when the core starts. Stored responses last as long.
@@ -247,7 +248,10 @@ class OnTrial(Struct, tag=True):
 
 
 class Restarting(Struct, tag=True):
-    """Like `NoModel`, but the same model is coming back, so the dropped requests are to be submitted again."""
+    """Like `NoModel`, but the same model is coming back, so the dropped requests are to be submitted again.
+
+    An `Echo` follows. Requests and holds that come before its return, or before the next `Welcome`, are ignored.
+    """
 
     reason: str
 

@@ -7,7 +7,7 @@ A worker answers its launch with `Opened`, `Connect` with `Described`, `Allocate
 from msgspec import Struct
 
 from cypris_proto.adapters import NO_ADAPTER, AdapterDescription, AdapterSource
-from cypris_proto.config import ParallelConfig
+from cypris_proto.config import AdapterConfig, ParallelConfig
 from cypris_proto.description import ModelDescription, Sizes, TextInterface
 from cypris_proto.images import Image, ImageUse
 from cypris_proto.pooling import Pool
@@ -131,6 +131,7 @@ class Connect(Struct, tag=True):
 class Described(Struct, tag=True):
     description: ModelDescription
     text: TextInterface | None  # From the first rank.
+    adapters: AdapterConfig | None = None  # With the limits that the named ones have decided.
 
 
 class Allocate(Struct, tag=True):
@@ -165,6 +166,7 @@ class Inspect(Struct, tag=True):
 class Vitals(Struct, tag=True):
     work: int  # Changes while the process reads, writes or takes memory.
     stopped: bool
+    ticks: int = 0  # Of CPU time.
 
 
 class Whereabouts(Struct, tag=True):

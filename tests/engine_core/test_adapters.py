@@ -62,7 +62,11 @@ def test_whatever_is_loaded_and_unloaded_meanwhile_a_request_gets_its_own_adapte
             known[message.adapter.source.name] = message.adapter.id
         else:
             known = {name: each for name, each in known.items() if each != message.id}
-    assert set(known.values()) == set(rig.ranks.worker.adapters) == {each.id for each in rig.serving.welcome().adapters}
+    assert (
+        set(known.values())
+        == set(rig.ranks.worker.adapters)
+        == {each.id for each in rig.serving.greeter.welcome().adapters}
+    )
 
 
 def test_all_frontends_know_of_a_change_before_it_is_done():
@@ -83,7 +87,7 @@ def test_a_change_is_not_done_while_a_frontend_has_yet_to_apply_it(end, monkeypa
     if end == "echoes":
         rig.frontends.take_echo(THEM, Echo(0))
     elif end == "leaves":
-        rig.frontends.greeted.remove(THEM)
+        del rig.frontends.greeted[THEM]
     else:
         later = time.monotonic() + frontends_module.ECHO_SECONDS
         monkeypatch.setattr(frontends_module, "time", SimpleNamespace(monotonic=lambda: later))
@@ -135,7 +139,7 @@ def test_a_load_that_fails_says_why_and_changes_nothing(options, arguments, word
     kept = rig.load("a")
     assert words in rig.load(*arguments).fault
     rig.finish()
-    assert rig.serving.welcome().adapters == [kept] and list(rig.ranks.worker.adapters) == [kept.id]
+    assert rig.serving.greeter.welcome().adapters == [kept] and list(rig.ranks.worker.adapters) == [kept.id]
 
 
 def test_a_lora_needs_its_flag():
@@ -172,7 +176,7 @@ def test_giving_up_ends_every_request_and_load():
     asked = rig.ask_to_load("b")
     rig.turn(reads=False)
     rig.serving.give_up("the model was unloaded")
-    assert rig.done(asked).fault == "the model was unloaded" and not rig.serving.busy_frontends()
+    assert rig.done(asked).fault == "the model was unloaded" and not rig.serving.gauges.requests
 
 
 def test_a_request_is_checked_against_its_adapters_vocabulary_and_virtual_tokens():

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from prometheus_client.parser import text_string_to_metric_families
 
 from cypris_engine.adapters import AdapterRegistry
-from cypris_engine.frontends import Asker, ChangeError, Frontends
+from cypris_engine.decrees import Decrees
+from cypris_engine.frontends import Asker, Frontends, Link
 from cypris_engine.metrics import Metrics
 from cypris_engine.serving import Serving
 from cypris_engine.start import Started
@@ -39,7 +40,7 @@ def samples_of(metrics):
 class Listeners(Frontends):
     def __init__(self):
         super().__init__(None)
-        self.greeted, self.heard, self.outputs = {US, THEM}, [], defaultdict(list)
+        self.greeted, self.heard, self.outputs = {US: Link(), THEM: Link()}, [], defaultdict(list)
         self.hanging = set()
 
     def send(self, frontend, message):
@@ -107,16 +108,13 @@ class ServingRig:
         workers = Workers(parallel, [self.ranks])
         self.metrics, self._ids = Metrics(engine), itertools.count()
         started = Started(launch, ["base"], model, text_of(VOCAB), sizes, workers, self.registry)
-        self.serving = Serving(started, self.frontends, self.metrics)
+        self.serving = Serving(started, self.frontends, self.metrics, Decrees())
         self.metrics.watch(self.serving.gauges)
 
     def ask(self, change):
         """Returns what `done` takes."""
         asker = Asker(US, next(self._ids))
-        try:
-            self.serving.change_adapter(asker, change)
-        except ChangeError as error:
-            self.frontends.conclude(asker, error)
+        self.serving.adapter_changes.make(asker, change)
         return asker.id
 
     def ask_to_load(self, name, path="weights", kind="lora", replace=False):
@@ -152,7 +150,7 @@ class ServingRig:
             self.turn()
             if not (self.ranks.reports or self.ranks.reading):
                 break
-        assert not self.serving.busy_frontends() and not self.registry.loads
+        assert not self.serving.gauges.requests and not self.registry.loads
 
     def tokens(self, request_id):
         return [token for output in self.frontends.outputs[request_id] for token in output.tokens]

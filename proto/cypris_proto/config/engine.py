@@ -107,7 +107,11 @@ class ParallelConfig(Options, frozen=True, kw_only=True):
         Literal["mp", "ray"], option("mp starts the ranks on this machine, ray on a Ray cluster.")
     ] = "mp"
     rank_timeout: Annotated[
-        Annotated[float, Meta(gt=0, le=10**6)], option("Seconds that ranks wait for one another before they give up.")
+        Annotated[float, Meta(gt=0, le=10**6)],
+        option(
+            "Seconds without progress after which the workers are restarted. After a fifth of them the server is "
+            "not ready. A lone rank that computes on a CPU gets about four times as long."
+        ),
     ] = 300
 
     def __post_init__(self) -> None:
