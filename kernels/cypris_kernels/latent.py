@@ -48,7 +48,9 @@ def store_latents_reference(absorbed: Tensor, inputs: LatentInputs, tokens: Toke
     absorbed[..., -rotary:] = rotated[:, 1:]
     normed = add_norm_reference(lines[..., :-rotary].float(), None, inputs.gain, inputs.eps)
     pages, slots = cache.page_table[tokens.rows, tokens.positions // page_size], tokens.positions % page_size
-    cache.keys[pages, :, slots] = cache.encode(0, torch.cat([normed, rotated[:, :1]], dim=-1))
+    sound = normed.isfinite().all(-1, keepdim=True)  # See `PagedKV`. Only the rotary lanes are no value.
+    line = torch.cat([normed.where(sound, 0), rotated[:, :1].where(sound, torch.nan)], dim=-1)
+    cache.keys[pages, :, slots] = cache.encode(0, line)
 
 
 def store_latents_triton(absorbed: Tensor, inputs: LatentInputs, tokens: Tokens, cache: PagedKV) -> None:
@@ -113,8 +115,11 @@ def _store_latents(
         line, slot = lines + token * (LATENT + ROTARY), cache + (page * PAGE + position % PAGE) * (LATENT + ROTARY)
         lane = tl.arange(0, BLOCK_LATENT)
         latent = tl.load(line + lane, lane < LATENT, 0.0).to(tl.float32)
-        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(gain + lane, lane < LATENT).to(tl.float32)
+        squares = tl.sum(latent * latent)
+        latent *= tl.rsqrt(squares / LATENT + eps) * tl.load(gain + lane, lane < LATENT).to(tl.float32)
         key = _rotated(line + LATENT, pair, pair < HALF, cos, sin, HALF, INTERLEAVED)
+        sound = squares < float("inf")
+        latent, key = tl.where(sound, latent, 0.0), (tl.where(sound, key[0], float("nan")), key[1])
         tl.store(slot + lane, _encoded(latent, cache_scales, FLOAT8), lane < LATENT)
         tl.store(slot + LATENT + pair, _encoded(key[0], cache_scales, FLOAT8), pair < HALF)
         tl.store(slot + LATENT + HALF + pair, _encoded(key[1], cache_scales, FLOAT8), pair < HALF)

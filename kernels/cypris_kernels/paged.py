@@ -40,6 +40,10 @@ class PagedKV:
     """One layer's cache. A head's part of a page is contiguous, so that a tile is one stream of bytes.
 
     A latent cache has one head, whose values are a view of the keys' first lanes. The keys' scale serves both.
+
+    A value that is not finite is written as 0, and its key as NaN, which spoils just the tokens that see it. A tile of
+    a prompt also multiplies later values, by weights of 0, so a NaN among them would spoil earlier tokens, whose pages
+    other requests share. The CPU's kernel skips what a token does not see, and needs no such care.
     """
 
     keys: Tensor  # [pages, kv heads, page size, head size]

@@ -53,8 +53,9 @@ def rope_and_store_reference(
     if angles is not None:
         queries, keys = (rotate_reference(x, angles[tokens.turned_by, None], interleaved) for x in (queries, keys))
     pages, slots = cache.page_table[tokens.rows, tokens.positions // page_size], tokens.positions % page_size
-    cache.keys[pages, :, slots] = cache.encode(0, keys)
-    cache.values[pages, :, slots] = cache.encode(1, values)
+    sound = cache.encode(1, values).float().isfinite()  # See `PagedKV`.
+    cache.keys[pages, :, slots] = cache.encode(0, keys.where(sound, torch.nan))
+    cache.values[pages, :, slots] = cache.encode(1, values.where(sound, 0))
     out: Tensor = queries.to(qkv.dtype).contiguous()
     return out
 
@@ -71,9 +72,8 @@ def rope_and_store_triton(
     qkv: Tensor, angles: Tensor | None, norm: HeadNorm | None, tokens: Tokens, cache: PagedKV, interleaved: bool = False
 ) -> Tensor:
     _, kv_heads, page_size, head_size = cache.keys.shape
-    all_heads = qkv.shape[1] // head_size
-    queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, head_size)
-    _rope_and_store[(len(qkv), triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
+    queries = qkv.new_empty(len(qkv), qkv.shape[1] // head_size - 2 * kv_heads, head_size)
+    _rope_and_store[(len(qkv), triton.cdiv(queries.shape[1] + kv_heads, HEADS_PER_PROGRAM))](
         queries,
         *cache.viewed(float8_as=torch.uint8),
         cache.scales,
@@ -134,13 +134,14 @@ def _rope_and_store(
     BLOCK_HALF: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """A program takes some heads of one token's queries and keys. A value goes with its key."""
     HALF: tl.constexpr = HEAD_SIZE // 2
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     pair = tl.arange(0, BLOCK_HALF)[None, :]
     in_half = pair < HALF
-    inside = in_half & (head < HEADS + 2 * KV_HEADS)
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    is_query, is_key = head < HEADS, (head >= HEADS) & (head < HEADS + KV_HEADS)
+    inside, cached = in_half & (head < HEADS + KV_HEADS), in_half & is_key
     # A pair's first lane, and how far off its second is. Lanes that do not turn are paired with their neighbours.
     if INTERLEAVED:
         lane, apart = 2 * pair, 1
@@ -158,12 +159,14 @@ def _rope_and_store(
         if TURNING < HALF:
             cos, sin = tl.where(pair < TURNING, cos, 1.0), tl.where(pair < TURNING, sin, 0.0)
     if FLOAT8 is not None:
-        factor = tl.div_rn(1.0, tl.load(cache_scales + head - HEADS, ~is_query & (head < HEADS + 2 * KV_HEADS), 1.0))
+        key_factor = tl.div_rn(1.0, tl.load(cache_scales + head - HEADS, is_key, 1.0))
+        value_factor = tl.div_rn(1.0, tl.load(cache_scales + KV_HEADS + head - HEADS, is_key, 1.0))
     await_inputs(EARLY)
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + lane
-    raw_first, raw_second = tl.load(source, inside, 0.0), tl.load(source + apart, inside, 0.0)
-    first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
+    first, second = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + apart, inside, 0.0).to(tl.float32)
+    first_value = tl.load(source + KV_HEADS * HEAD_SIZE, cached, 0.0).to(tl.float32)
+    second_value = tl.load(source + KV_HEADS * HEAD_SIZE + apart, cached, 0.0).to(tl.float32)
     if query_gain is not None:
         if CENTRED:
             mean = tl.sum(first + second, 1)[:, None] / HEAD_SIZE
@@ -172,7 +175,7 @@ def _rope_and_store(
         place = lane
         if GAIN_STRIDE:
             place += tl.where(is_query, head, head - HEADS) * GAIN_STRIDE
-        normed = (in_half & is_query, in_half & ~is_query & ~is_value) if GAIN_STRIDE else (in_half, in_half)
+        normed = (in_half & is_query, cached) if GAIN_STRIDE else (in_half, in_half)
         first *= scale * _own(query_gain, key_gain, is_query, place, normed, PLUS_ONE)
         second *= scale * _own(query_gain, key_gain, is_query, apart + place, normed, PLUS_ONE)
         if query_bias is not None:
@@ -185,15 +188,23 @@ def _rope_and_store(
     tl.store(query, first, inside & is_query)
     tl.store(query + apart, second, inside & is_query)
     if FLOAT8 is not None:
-        first = narrow(tl.where(is_value, raw_first, first) * factor, FLOAT8)
-        second = narrow(tl.where(is_value, raw_second, second) * factor, FLOAT8)
-        raw_first, raw_second = first, second
-    kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    slot = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * HEAD_SIZE + lane
-    tl.store(keys + slot, first, inside & ~is_query & ~is_value)
-    tl.store(keys + slot + apart, second, inside & ~is_query & ~is_value)
-    tl.store(values + slot, raw_first, inside & is_value)
-    tl.store(values + slot + apart, raw_second, inside & is_value)
+        first, second = first * key_factor, second * key_factor
+        first_value, second_value = first_value * value_factor, second_value * value_factor
+    slot = ((page * KV_HEADS + head - HEADS) * PAGE + position % PAGE) * HEAD_SIZE + lane
+    _store_lanes(keys + slot, values + slot, first, first_value, cached, FLOAT8)
+    _store_lanes(keys + slot + apart, values + slot + apart, second, second_value, cached, FLOAT8)
+
+
+@triton.jit
+def _store_lanes(
+    keys: tl.tensor, values: tl.tensor, key: tl.tensor, value: tl.tensor, mask: tl.tensor, FLOAT8: tl.constexpr
+) -> None:
+    sound = tl.abs(value) < float("inf") if FLOAT8 is None else value == value  # See `PagedKV`. Float8 saturates.
+    key, value = tl.where(sound, key, float("nan")), tl.where(sound, value, 0.0)
+    if FLOAT8 is not None:
+        key, value = narrow(key, FLOAT8), narrow(value, FLOAT8)
+    tl.store(keys, key, mask)
+    tl.store(values, value, mask)
 
 
 @triton.jit

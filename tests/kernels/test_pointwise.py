@@ -4,6 +4,7 @@ from transformers.activations import ACT2FN
 
 from cypris_kernels.activation import ACTIVATIONS, activate_reference, activate_triton
 from cypris_kernels.norm import LAYER, RMS, NormStyle, add_norm, add_norm_reference, add_norm_triton
+from cypris_kernels.paged import PagedKV, Tokens
 from cypris_kernels.rope import rope_and_store, rope_and_store_reference, rope_and_store_triton
 from tests.support.compare import assert_lines_close
 from tests.support.paged import FLOAT8S
@@ -64,3 +65,13 @@ def test_float8_is_stored(kernel, float8, half, any_card):
     check_float8_rounding(kernel, float8)
     check_float8_store(kernel, 32, 8, 128, half, float8)
     check_float8_store(kernel, 9, 3, 120, half, float8)
+
+
+@pytest.mark.parametrize("kernel", [rope_and_store_reference, rope_and_store_triton])
+@pytest.mark.parametrize("poison", [torch.nan, -torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_key_instead(kernel, poison, half):
+    heads, cache = torch.ones(3, 6, 16, dtype=half), torch.zeros(2, 1, 2, 16, 16, dtype=half)
+    heads[1, 5, 9] = poison
+    tokens = Tokens(torch.zeros(3).int(), torch.arange(3).int())
+    kernel(heads.flatten(1), None, None, tokens, PagedKV(*cache, torch.zeros(1, 1).int()))
+    assert (~cache.isfinite()).nonzero().tolist() == [[0, 0, 1, 1, 9]] and cache[0, 0, 1, 1, 9].isnan()

@@ -90,7 +90,7 @@ def _attend(
 
 def _weigh(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
     """queries is [sequences, kv heads, tokens * group, head size]."""
-    if _is_plain(scoring):
+    if _is_plain(scoring) and keys.sum().isfinite():  # It adds its mask, which would not hide a NaN.
         return scaled_dot_product_attention(queries, keys, values, visible, scale=scoring.scale)
     scores = queries @ keys.mT * scoring.scale
     if scoring.soft_cap:
