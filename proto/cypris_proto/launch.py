@@ -1,7 +1,7 @@
 """What each service is told when its process starts."""
 
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from cypris_proto.engine_messages import LoadModel, UnloadModel
 from cypris_proto.errors import StartupError
 
 Group = TypeVar("Group", bound=Options)
+Listens = Literal["at once", "once welcomed", "once all serve"]
 
 # They describe the server and its machines, so a model that is loaded later gets them from the command line.
 LASTING_OPTIONS = (
@@ -49,7 +50,7 @@ class FrontendLaunch(Launch, frozen=True):
     http: HttpConfig
     endpoints: list[Endpoint]
     listener_fd: int
-    waits_for_engines: bool = False  # It starts with them, and takes no connection until all serve.
+    listens: Listens = "at once"  # With regard to its engines.
 
     def temporary_folders(self) -> list[Path]:
         return [folder for endpoint in self.endpoints for folder in endpoint.temporary_folders()]
@@ -67,6 +68,9 @@ class EngineLaunch(Launch, frozen=True):
 
     def temporary_folders(self) -> list[Path]:
         return self.endpoint.temporary_folders()
+
+    def log_name(self, service: str) -> str:
+        return f"{service} {self.replica}" if self.replica else service
 
     def with_model(self, model: ModelConfig, engine: EngineConfig, parallel: ParallelConfig) -> Self:
         """For a model that an admin loads. Call it on the launch that the server was started with."""

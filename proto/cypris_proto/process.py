@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -47,7 +47,15 @@ class Child:
     """The parent's handle. It is readable when there is something to `listen` to."""
 
     def __init__(
-        self, name: str, module: str, launch: Launch, fds: Iterable[int] = (), output: int | None = None
+        self,
+        name: str,
+        module: str,
+        launch: Launch,
+        fds: Iterable[int] = (),
+        output: int | None = None,
+        *,
+        variables: Mapping[str, str] | None = None,
+        cores: Sequence[int] = (),
     ) -> None:
         self.name = name
         self.launch = launch  # Or the one that it has bequeathed.
@@ -67,9 +75,13 @@ class Child:
                 stderr=output,
                 pass_fds=tuple(fds),
                 start_new_session=True,
+                env={**os.environ, **variables} if variables else None,
             )
         self.pid = self._process.pid
-        self._lifeline.sendall(msgspec.json.encode(launch) + b"\n")
+        with contextlib.suppress(ConnectionError, ProcessLookupError):  # Its death is for `listen` to find.
+            if cores:
+                os.sched_setaffinity(self.pid, cores)
+            self._lifeline.sendall(msgspec.json.encode(launch) + b"\n")
 
     def fileno(self) -> int:
         return self._lifeline.fileno()

@@ -144,7 +144,7 @@ def test_flags_beat_variables_except_for_the_key(monkeypatch):
         ("m --dtype int8", "--dtype: 'int8' is not one of auto"),
         ("m --rope-scaling linear", "--rope-scaling"),
         ("m -q aqlm", "--quantization: 'aqlm' is not one of awq, "),
-        ("m -dp 2", "-dp 2 is not supported"),
+        ("m --data-parallel-rank 1", "--data-parallel-rank is not supported"),
         ("m --task reward", "--task: 'reward' is not one of auto"),
         ("m --convert reward", "--convert reward is not supported"),
         ("m --runner generate --convert embed", "--convert and --runner ask for different tasks"),

@@ -32,8 +32,8 @@ def test_control_c_ends_open_requests_and_leaves_nothing(tiny):
 
 
 @pytest.mark.parametrize("module", ["cypris_workers", "cypris_engine", "supervisor"])
-def test_a_death_fails_open_requests_and_ends_all_processes(tiny, module):
-    with Server("run", tiny) as server, ThreadPoolExecutor() as pool:
+def test_without_restarts_a_death_fails_open_requests_and_ends_all_processes(tiny, module):
+    with Server("run", tiny, "--max-restarts", 0) as server, ThreadPoolExecutor() as pool:
         tree, stream = server.tree(), server.complete("Hi", stream=True, **ENDLESS)
         unstreamed = pool.submit(server.complete, "Hi", **ENDLESS)
         eventually(lambda: server.metric("num_requests_running") == 2)
@@ -128,7 +128,7 @@ def test_a_start_that_cannot_work_says_why(tiny, words, cause):
             assert (service.process.wait(15), "Traceback" in service.log) == (1, False)
 
 
-@pytest.mark.parametrize("words", [[], ["run"], ["frontend"], ["bench"]])
+@pytest.mark.parametrize("words", [[], ["run"], ["frontend"], ["probe"], ["bench"]])
 def test_help_imports_nothing_slow(words):
     result = subprocess.run(
         [CYPRIS[0], "-X", "importtime", *CYPRIS[1:], *words, "--help"], capture_output=True, text=True

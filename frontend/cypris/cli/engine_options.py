@@ -7,10 +7,18 @@ from msgspec.structs import replace
 
 from cypris.cli.adapter_options import ADAPTER_SWITCHES, read_adapters
 from cypris.cli.flags import Given, build_group, find_given, flags_of
-from cypris.cli.legacy import check_legacy_flags, is_off
+from cypris.cli.legacy import check_legacy_flags, drop_off, is_off
 from cypris.cli.model_options import FOR_POOLING_AND_IMAGES, read_model
 from cypris.cli.speculation_options import SPECULATION_SWITCHES, read_speculation
-from cypris_proto.config import AdapterConfig, EngineConfig, ModelConfig, Options, ParallelConfig, SpeculationConfig
+from cypris_proto.config import (
+    AdapterConfig,
+    EngineConfig,
+    ModelConfig,
+    Options,
+    ParallelConfig,
+    ReplicaConfig,
+    SpeculationConfig,
+)
 from cypris_proto.errors import StartupError
 
 ENGINE_GROUPS = (ModelConfig, EngineConfig, ParallelConfig, AdapterConfig, SpeculationConfig)
@@ -51,6 +59,22 @@ def _read_parallel(given: dict[str, Given]) -> ParallelConfig:
         if unsplit.pipeline_parallel_size == 1:
             return unsplit
     return build_group(ParallelConfig, given)
+
+
+def read_replicas(arguments: argparse.Namespace) -> ReplicaConfig:
+    given = find_given(arguments, ReplicaConfig)
+    drop_off(given, ["data_parallel_size"])
+    return build_group(ReplicaConfig, given)
+
+
+def read_lone_restarts(arguments: argparse.Namespace) -> int:
+    """For the commands that have no use for replicas."""
+    if (replicas := read_replicas(arguments)).data_parallel_size > 1:
+        raise StartupError(
+            f"--data-parallel-size {replicas.data_parallel_size} is for a server: "
+            "divide the prompts among several programs, each with GPUs of its own"
+        )
+    return replicas.max_restarts
 
 
 def add_feature_flags(parser: argparse.ArgumentParser) -> None:

@@ -52,6 +52,7 @@ class Flag:
     spellings: tuple[str, ...]
     variables: tuple[str, ...]
     variables_win: bool
+    repeats: bool
     description: str
     kind: inspect.Type  # Without its "or None".
     annotation: Any
@@ -141,6 +142,7 @@ def flags_of(group: type[Options]) -> tuple[Flag, ...]:
                 spellings=("--" + field.name.replace("_", "-"), *info.extra["aliases"]),
                 variables=(f"CYPRIS_{field.name.upper()}", *info.extra["env"]),
                 variables_win=info.extra["env_wins"],
+                repeats=info.extra["repeats"],
                 description=info.extra_json_schema["description"],
                 kind=info.type.types[0] if isinstance(info.type, inspect.UnionType) else info.type,
                 annotation=field.type,

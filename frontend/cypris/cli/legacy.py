@@ -45,8 +45,8 @@ RETIRED = {
 }
 # Refused unless they are off, or have one of the values after the =, which say what happens here anyway.
 ABSENT = {
-    "run servers behind a load balancer": """--data-parallel-size=1,1.0 -dp=1,1.0 --data-parallel-size-local=1
-        --data-parallel-rank= --data-parallel-start-rank= --data-parallel-address= --data-parallel-rpc-port=
+    "start a cypris engine on each machine, and give all their addresses to cypris frontend": """--data-parallel-rank=
+        --data-parallel-size-local=1 --data-parallel-start-rank= --data-parallel-address= --data-parallel-rpc-port=
         --data-parallel-backend=mp""",
     "use --frontends, or cypris engine": "--api-server-count=1 --headless",
     "requests choose, with stream_options": "--enable-force-include-usage",

@@ -9,6 +9,7 @@ from cypris.cli.batch import run_batch
 from cypris.cli.bench import bench
 from cypris.cli.clients import chat, complete
 from cypris.cli.plan import plan
+from cypris.cli.probe import probe
 from cypris.cli.serve import Services, UsageError, run_from_file
 from cypris.spelling import did_you_mean
 from cypris_proto.errors import StartupError
@@ -21,6 +22,7 @@ COMMANDS: dict[str, tuple[str, Command]] = {
     "yaml": ("The same as run --config.", run_from_file),
     "engine": ("Run only the engine, for frontends to connect to.", Services(engine=True, frontends=False)),
     "frontend": ("Run only HTTP frontends, for an engine elsewhere.", Services(engine=False, frontends=True)),
+    "probe": ("Exit with 0 if an engine answers, or with --ready if it serves.", probe),
     "run-batch": ("Answer a file of requests in OpenAI's batch format, without a server.", run_batch),
     "chat": ("Chat with a running server.", chat),
     "complete": ("Have a running server continue texts.", complete),

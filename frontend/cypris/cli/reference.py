@@ -5,7 +5,7 @@ from itertools import groupby
 from cypris.cli.flags import Flag, flags_of
 from cypris.cli.legacy import FOREIGN, Foreign
 from cypris.cli.serve import RUN_GROUPS
-from cypris_proto.config import BatchConfig, ChatConfig, ClientConfig, FileConfig, PlanConfig
+from cypris_proto.config import BatchConfig, ChatConfig, ClientConfig, FileConfig, PlanConfig, ProbeConfig
 
 INTRODUCTION = """\
 # Options
@@ -13,8 +13,10 @@ INTRODUCTION = """\
 <!-- Written by `make options-page`. To change it, change proto/cypris_proto/config/. -->
 
 `cypris run MODEL` and `cypris plan MODEL` take all of these, except those that are only for other commands.
-`cypris engine MODEL` takes run's without HTTP, and `cypris frontend` takes HTTP, the link and logging.
-`cypris run-batch MODEL` and `LLM(...)` take run's without HTTP and the link, but with `--allowed-media-domains`.
+`cypris engine MODEL` takes run's without HTTP, and `cypris frontend` takes those from HTTP on.
+`cypris probe` takes the link and the file.
+`cypris run-batch MODEL` and `LLM(...)` take run's without HTTP, the link and those of a service, but with
+`--allowed-media-domains`. They have one replica.
 
 In a flag, `_` equals `-`. A switch may be followed by `true` or `false`, and `--no-NAME` turns it off. A list is
 several words, or one JSON array.
@@ -38,7 +40,7 @@ These are refused, unless they are off or have a value that is shown.
 
 def options_page() -> str:
     lines = [INTRODUCTION]
-    for group in (FileConfig, *RUN_GROUPS, PlanConfig, BatchConfig, ClientConfig, ChatConfig):
+    for group in (FileConfig, *RUN_GROUPS, PlanConfig, ProbeConfig, BatchConfig, ClientConfig, ChatConfig):
         lines += [f"## {group.__doc__}\n", "| Flag | Default | Meaning |\n|---|---|---|"]
         lines += [*map(_row, flags_of(group)), ""]
     lines += [RETIRED_HEADING, *_foreign_rows([flag for flag in FOREIGN if flag.is_retired])]
@@ -55,7 +57,7 @@ def _foreign_rows(flags: list[Foreign]) -> list[str]:
 
 
 def _row(flag: Flag) -> str:
-    value = "" if flag.is_switch else f" {flag.placeholder}" + " ..." * flag.is_list
+    value = "" if flag.is_switch else f" {flag.placeholder}" + " ..." * (flag.is_list and not flag.repeats)
     also = f" Also `{'` and `'.join(flag.variables[1:])}`." if flag.variables[1:] else ""
     default = flag.shown_default and f"`{flag.shown_default}`"
     return f"| `{', '.join(flag.spellings)}{value}` | {default} | {flag.description}{also} |"

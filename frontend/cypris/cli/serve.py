@@ -12,17 +12,27 @@ from cypris.cli.engine_options import (
     add_feature_flags,
     pass_over_engine_flags,
     read_engine_options,
+    read_replicas,
 )
-from cypris.cli.flags import Flag, flags_of, read_group
+from cypris.cli.flags import FileValue, Flag, flags_of, read_group
 from cypris.cli.legacy import FOREIGN, add_legacy_flags
 from cypris.cli.words import add_flags, normalize
 from cypris.spelling import did_you_mean
-from cypris_proto.config import FileConfig, HttpConfig, LinkConfig, LogConfig, ModelConfig, Options
+from cypris_proto.config import (
+    FileConfig,
+    HttpConfig,
+    LinkConfig,
+    LogConfig,
+    ModelConfig,
+    Options,
+    ProbeConfig,
+    ReplicaConfig,
+    ServiceConfig,
+)
 from cypris_proto.errors import StartupError
-from cypris_proto.launch import EngineLaunch, FrontendLaunch
 from cypris_proto.logs import configure_logging
 
-RUN_GROUPS = (*ENGINE_GROUPS, HttpConfig, LinkConfig, LogConfig)
+RUN_GROUPS = (*ENGINE_GROUPS, HttpConfig, LinkConfig, ReplicaConfig, ServiceConfig, LogConfig)
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +46,8 @@ def parse(parser: argparse.ArgumentParser, words: list[str], groups: Sequence[ty
     has_model, starts_service = ModelConfig in groups, ModelConfig in groups or HttpConfig in groups
     parser.usage = parser.usage or f"%(prog)s {'MODEL ' if has_model else ''}[options]"
     parser.epilog = "Each option can also be set as CYPRIS_<NAME> in the environment."
-    groups = [FileConfig, *groups] if starts_service else groups
+    takes_file = starts_service or ProbeConfig in groups
+    groups = [FileConfig, *groups] if takes_file else groups
     flags = [flag for group in groups for flag in flags_of(group)]
     switches = {spelling for flag in flags if flag.is_switch for spelling in flag.spellings}
     for group in groups:
@@ -56,7 +67,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str], groups: Sequence[ty
         if arguments.model not in (None, arguments.positional_model):
             raise StartupError(f"two models were given: {arguments.positional_model} and {arguments.model}")
         arguments.model = arguments.positional_model
-    if starts_service:
+    if takes_file:
         _fill_from_file(arguments, [flag for flag in flags if flag.field != "config"])
     return arguments
 
@@ -95,32 +106,23 @@ class Services:
     def __call__(self, parser: argparse.ArgumentParser, words: list[str]) -> int:
         absent = (*(() if self.engine else ENGINE_GROUPS), *(() if self.frontends else (HttpConfig,)))
         arguments = parse(parser, words, [group for group in RUN_GROUPS if group not in absent])
-        from cypris.supervisor import bind_listener, supervise
-        from cypris_proto.zmq_link import named_endpoint, remove_temporary_folder, temporary_endpoint
+        from cypris.supervisor.services import Deployment
 
         logs, link = read_group(arguments, LogConfig), read_group(arguments, LinkConfig)
         configure_logging("cypris", logs)
         if not self.engine:
             pass_over_engine_flags(arguments)
+            if arguments.engine_name and not isinstance(arguments.engine_name, FileValue):
+                raise StartupError("--engine-name is a flag of cypris engine, whose frontends follow it")
         configs = read_engine_options(arguments) if self.engine else None
         http = read_group(arguments, HttpConfig) if self.frontends else None
         if http and not http.api_keys and os.environ.get("VLLM_API_KEY"):
             log.warning("VLLM_API_KEY is not read, so the server needs no key. Set CYPRIS_API_KEY to require one.")
         if http and http.admin_key in http.api_keys:
             log.warning("--admin-key is also one of --api-keys, so all who have that key may load and unload models.")
-        listener = bind_listener(http).detach() if http else -1
-
-        private = self.engine and self.frontends and link.engine is None
-        endpoint = temporary_endpoint() if private else named_endpoint(link.engine, link.engine_key)
-        if not self.engine:
-            log.info("Waiting for the engine at %s.", endpoint.address)
-        try:
-            return supervise(
-                EngineLaunch(logs, *configs, endpoint) if configs else None,
-                FrontendLaunch(logs, http, [endpoint], listener) if http else None,
-            )
-        finally:
-            remove_temporary_folder(endpoint)  # The engine does this too, unless it was killed.
+        return Deployment(
+            configs, http, link, read_replicas(arguments), read_group(arguments, ServiceConfig), logs
+        ).run()
 
 
 def run_from_file(parser: argparse.ArgumentParser, words: list[str]) -> int:

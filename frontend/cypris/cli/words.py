@@ -13,7 +13,7 @@ def add_flags(parser: argparse.ArgumentParser, group: type[Options]) -> None:
         text = flag.description + (f" Default: {flag.shown_default}." if flag.shown_default else "")
         count: dict[str, Any] = {"nargs": "?"} if flag.is_switch else {}
         if flag.is_list:
-            count = {"nargs": "+", "action": "extend"}
+            count = {"action": "append"} if flag.repeats else {"nargs": "+", "action": "extend"}
         section.add_argument(*flag.spellings, metavar=flag.placeholder, help=text.replace("%", "%%"), **count)
 
 

@@ -3,67 +3,83 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import os
+import resource
 import socket
-from collections.abc import Callable
-from types import FrameType
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from cypris.embeddings.request import longest_input
 from cypris.engine_client import EngineClient
 from cypris.errors import EngineDownError
 from cypris.http import replies
 from cypris.http.app import build_app
+from cypris.http.connection import Connection
 from cypris.http.root_path import EitherPrefix
+from cypris.http.server import CLOSING_SECONDS, Server
 from cypris_proto.config import HttpConfig
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import FrontendLaunch
 from cypris_proto.process import Parent, run_child
 
 KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep theirs, so that they are the ones to close.
-CLOSING_SECONDS = 2
+BACKLOG = 2**16 - 1  # The kernel cuts it down to net.core.somaxconn.
+MOST_FILES = 2**20
+WELCOME_SECONDS = 10
 
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: EngineClient, on_listening: Callable[[], None]) -> None:
-        super().__init__(config)
-        self._engine, self._on_listening = engine, on_listening
-        self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        try:
-            for listener in sockets or []:
-                listener.listen(self.config.backlog)
-        except OSError as error:
-            raise StartupError(f"another program took the port while the model loaded: {error.strerror}") from None
-        await super().startup(sockets)
-        self._on_listening()
-
-    async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, which is most of what an idle server costs."""
-        while not await self.on_tick(0):  # Tick 0 renews the Date header.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), 1)
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._loop.call_soon_threadsafe(self._engine.drop, "the server is shutting down")
-        super().handle_exit(sig, frame)
-        self._loop.call_soon_threadsafe(self._stopping.set)
+log = logging.getLogger(__name__)
 
 
 async def _serve(launch: FrontendLaunch, parent: Parent) -> None:
     http, listener = launch.http, socket.socket(fileno=launch.listener_fd)
     engine = EngineClient(launch.endpoints, http.allowed_media_domains, http.recovery_timeout)
-    app, root_path = build_app(engine, http), f"/{http.root_path.strip('/')}".rstrip("/")
+    app, url = build_app(engine, http), _url(http, listener.getsockname()[1])
+    server = Server(_uvicorn_config(app, http), app, engine, parent)
+
+    async def listen() -> None:
+        await _await_engines(launch, engine)
+        gc.freeze()
+        await server.serve([listener])
+
+    async def report() -> None:
+        await server.listening.wait()
+        if not engine.welcomed.is_set():
+            log.info("Listening at %s, with no engine yet.", url)
+            parent.report_ready("")  # It has started, but has nothing to announce.
+            await engine.welcomed.wait()
+        with contextlib.suppress(EngineDownError):
+            engine.require_model().prompts.template.prepare()
+        gc.freeze()
+        parent.report_ready(_ready_line(engine, http, url))
+        await asyncio.Future()
+
+    await next(asyncio.as_completed([engine.run(), listen(), report()]))
+
+
+async def _await_engines(launch: FrontendLaunch, engine: EngineClient) -> None:
+    """Until then connections go to the other frontends, or wait, rather than come to one that cannot serve them."""
+    if launch.listens == "once welcomed":
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(engine.welcomed.wait(), WELCOME_SECONDS)
+    elif launch.listens == "once all serve":
+        await engine.welcomed.wait()
+        while launch.endpoints[1:] and engine.serving_engines < len(launch.endpoints):
+            await asyncio.sleep(0.05)
+
+
+def _uvicorn_config(app: ASGIApp, http: HttpConfig) -> uvicorn.Config:
+    root_path = f"/{http.root_path.strip('/')}".rstrip("/")
     config = uvicorn.Config(
         EitherPrefix(app) if root_path else app,
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
+        backlog=BACKLOG,
         root_path=root_path,
         ssl_keyfile=http.ssl_keyfile and os.path.expanduser(http.ssl_keyfile),
         ssl_certfile=http.ssl_certfile and os.path.expanduser(http.ssl_certfile),
@@ -76,22 +92,15 @@ async def _serve(launch: FrontendLaunch, parent: Parent) -> None:
         config.load()
     except OSError as error:
         raise StartupError(f"cannot load --ssl-certfile, --ssl-keyfile or --ssl-ca-certs: {error}") from None
-
-    async def listen() -> None:
-        # Not before: a connection would otherwise go to a frontend that cannot serve it yet.
-        await engine.welcomed.wait()
-        line = _ready_line(engine, http, listener.getsockname()[1])
-        with contextlib.suppress(EngineDownError):
-            engine.require_model().prompts.template.prepare()
-        gc.freeze()
-        await _Server(config, engine, lambda: parent.report_ready(line)).serve([listener])
-
-    await next(asyncio.as_completed([engine.run(), listen()]))
+    return config
 
 
-def _ready_line(engine: EngineClient, http: HttpConfig, port: int) -> str:
+def _url(http: HttpConfig, port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http.host, http.host)
-    url = f"{'https' if http.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{'https' if http.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _ready_line(engine: EngineClient, http: HttpConfig, url: str) -> str:
     try:
         model = engine.require_model()
     except EngineDownError as error:
@@ -112,7 +121,15 @@ def _ready_line(engine: EngineClient, http: HttpConfig, port: int) -> str:
     )
 
 
+def _allow_many_files() -> None:
+    """Each stream takes one, and the usual soft limit is 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):  # The hard limit may be more than the kernel allows.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_FILES)), hard))
+
+
 def main(launch: FrontendLaunch, parent: Parent) -> None:
+    _allow_many_files()
     replies.log.disabled = launch.http.disable_log_requests
     uvloop.run(_serve(launch, parent))
 

@@ -5,14 +5,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options
+from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options, read_lone_restarts
 from cypris.cli.flags import flags_of, read_group
 from cypris.cli.serve import parse
 from cypris.spelling import did_you_mean
-from cypris_proto.config import EngineConfig, LogConfig, MediaConfig, ModelConfig, ParallelConfig
+from cypris_proto.config import EngineConfig, LogConfig, MediaConfig, ModelConfig, ParallelConfig, ReplicaConfig
 from cypris_proto.errors import StartupError
 
-GROUPS = (*ENGINE_GROUPS, MediaConfig, LogConfig)
+GROUPS = (*ENGINE_GROUPS, MediaConfig, ReplicaConfig, LogConfig)
 
 _LACKING_NAMES = "concurrency_limit guided_options_request mm_processor_kwargs priority tokenization_kwargs"
 # With the values, beside None, that ask for nothing.
@@ -30,7 +30,7 @@ def refuse_lacking(method: str, given: Mapping[str, Any]) -> None:
 
 def read_arguments(
     given: Mapping[str, Any],
-) -> tuple[LogConfig, ModelConfig, EngineConfig, ParallelConfig, tuple[str, ...]]:
+) -> tuple[LogConfig, ModelConfig, EngineConfig, ParallelConfig, tuple[str, ...], int]:
     """Those of `LocalEngine`. None is the same as leaving one out: its variable, the file or its default applies."""
     words = {name: _word(value) for name, value in given.items() if value is not None}
     file = [f"--config={words.pop('config')}"] if "config" in words else []
@@ -42,7 +42,7 @@ def read_arguments(
         for name, word in words.items():
             setattr(arguments, places[name], word)
         logs, media = read_group(arguments, LogConfig), read_group(arguments, MediaConfig)
-        return logs, *read_engine_options(arguments), media.allowed_media_domains
+        return logs, *read_engine_options(arguments), media.allowed_media_domains, read_lone_restarts(arguments)
     except StartupError as error:
         raise ValueError(str(error)) from None
 

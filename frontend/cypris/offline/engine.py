@@ -38,14 +38,16 @@ class LocalEngine:
         engine: EngineConfig,
         parallel: ParallelConfig,
         media_domains: tuple[str, ...] = (),
+        most_restarts: int = 0,
     ) -> None:
-        """Returns when the model is ready."""
+        """Returns when the model is ready. Workers that die are started again, but the core is not."""
         self.rows, self.most_adapters = engine.max_num_seqs, engine.adapters.max_cpu_loras
         self._owner, self._endpoint = os.getpid(), temporary_endpoint()
         self.client = EngineClient([self._endpoint], media_domains)
         self._loop, self._closing = asyncio.SelectorEventLoop(), asyncio.Event()
         self._end: concurrent.futures.Future[str] = concurrent.futures.Future()  # Its cause, once all is cleaned up.
-        self._child = Child("engine", "cypris_engine", EngineLaunch(logs, model, engine, parallel, self._endpoint))
+        launch = EngineLaunch(logs, model, engine, parallel, self._endpoint, most_restarts=most_restarts)
+        self._child = Child("engine", "cypris_engine", launch)
         _children.add(self._child)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.client.close)

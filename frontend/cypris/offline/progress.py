@@ -15,6 +15,8 @@ from rich.console import Console
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 
+from cypris_proto.logs import log_config
+
 REDRAW_SECONDS = 0.1
 LINE_SECONDS = 10.0
 SLOW_SECONDS = 1.0
@@ -26,7 +28,8 @@ class Progress:
         self._total, self._noun, self._shown = total, noun, shown and total > 0 and sys.stderr is not None
         in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
         self._console = Console(stderr=True, force_jupyter=False, force_terminal=in_notebook or None, highlight=False)
-        self._live = self._console.is_terminal and not self._console.is_dumb_terminal
+        can_redraw = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._live = can_redraw and log_config().log_format == "text"
         self._started = self._drawn = time.monotonic()
         self._due = self._started + (SLOW_SECONDS if only_if_slow else 0)
 

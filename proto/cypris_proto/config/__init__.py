@@ -9,11 +9,12 @@ from cypris_proto.config.commands import (
     LogConfig,
     LogLevel,
     PlanConfig,
+    ProbeConfig,
 )
 from cypris_proto.config.engine import MOST_GIBIBYTES, EngineConfig, ParallelConfig
 from cypris_proto.config.fields import Options
 from cypris_proto.config.model import ModelConfig, ReasoningParser, ToolCallParser
-from cypris_proto.config.server import HttpConfig, LinkConfig, MediaConfig
+from cypris_proto.config.server import HttpConfig, LinkConfig, MediaConfig, ReplicaConfig, ServiceConfig
 from cypris_proto.config.speculation import MOST_DRAFTS, NGRAM, SpeculationConfig
 
 __all__ = [
@@ -35,7 +36,10 @@ __all__ = [
     "Options",
     "ParallelConfig",
     "PlanConfig",
+    "ProbeConfig",
     "ReasoningParser",
+    "ReplicaConfig",
+    "ServiceConfig",
     "SpeculationConfig",
     "ToolCallParser",
 ]

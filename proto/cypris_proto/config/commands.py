@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from cypris_proto.config.fields import Options, Positive, Text, option
-from cypris_proto.config.server import MediaDomains, ResponseRole, TokensAsIds, check_media_domains
+from cypris_proto.config.server import MediaDomains, Replicas, ResponseRole, TokensAsIds, check_media_domains
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 
@@ -21,6 +21,14 @@ class PlanConfig(Options, frozen=True, kw_only=True):
         ),
     ] = None
     json: Annotated[bool, option("Print one JSON object, with sizes in bytes.")] = False
+
+
+class ProbeConfig(Options, frozen=True, kw_only=True):
+    """Only for cypris probe"""
+
+    ready: Annotated[bool, option("Ask whether the engine serves its model, and not only whether it answers.")] = False
+    probe_timeout: Annotated[Annotated[float, Meta(gt=0, le=10**6)], option("Seconds to wait for the answer.")] = 3
+    data_parallel_size: Replicas = 1
 
 
 class BatchConfig(Options, frozen=True, kw_only=True):

@@ -11,9 +11,15 @@ Text = Annotated[str, Meta(min_length=1)]
 RankCount = Annotated[int, Meta(ge=1, le=MOST_RANKS)]
 
 
-def option(description: str, *aliases: str, env: tuple[str, ...] = (), env_wins: bool = False) -> Meta:
-    """Describe a field. `env` lists variables besides CYPRIS_<FIELD>; with `env_wins` they beat the flag."""
-    return Meta(description=description, extra={"aliases": aliases, "env": env, "env_wins": env_wins})
+def option(
+    description: str, *aliases: str, env: tuple[str, ...] = (), env_wins: bool = False, repeats: bool = False
+) -> Meta:
+    """Describe a field. `env` lists variables besides CYPRIS_<FIELD>; with `env_wins` they beat the flag.
+
+    The flag of a list that `repeats` takes one word each time, so that the model may follow it.
+    """
+    extra = {"aliases": aliases, "env": env, "env_wins": env_wins, "repeats": repeats}
+    return Meta(description=description, extra=extra)
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

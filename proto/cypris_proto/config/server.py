@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from cypris_proto.config.fields import Options, Text, option
+from cypris_proto.config.fields import Options, RankCount, Text, option
 from cypris_proto.errors import StartupError
 
 TokensAsIds = Annotated[bool, option("In logprobs, write each token as token_id:ID.")]
@@ -13,6 +13,11 @@ ResponseRole = Annotated[Text, option("The role of chat replies.")]
 MediaDomains = Annotated[
     tuple[Text, ...],
     option("Fetch images from these hosts: names, *.names, addresses, or * for all public ones. Default: from none."),
+]
+
+Replicas = Annotated[
+    RankCount,
+    option("Replicas of the engine, each on GPUs or cores of its own. One --engine address stands for all.", "-dp"),
 ]
 
 _HOST = re.compile(r"\*|(\*\.)?[\w-][\w.-]*|\[?[\da-f]*:[\da-f]*:[\da-f:.]*\]?", re.IGNORECASE)
@@ -89,10 +94,44 @@ class LinkConfig(Options, frozen=True, kw_only=True):
     """Link between frontends and engine"""
 
     engine: Annotated[
-        Text | None,
-        option("The engine's address: ipc://PATH or tcp://HOST:PORT. Default: a socket in a private folder."),
-    ] = None
+        tuple[Text, ...],
+        option(
+            "The engine's address: ipc://PATH or tcp://HOST:PORT. For replicas, repeat the flag or use commas. "
+            "Default: a socket in a private folder.",
+            repeats=True,
+        ),
+    ] = ()
     engine_key: Annotated[
         Annotated[str, Meta(min_length=16)] | None,
         option("A shared secret of 16 or more characters. It authenticates and encrypts tcp://, which needs it."),
+    ] = None
+
+    @property
+    def addresses(self) -> list[str]:
+        """A comma parts them only before a scheme, since a path may have one."""
+        return [address for given in self.engine for address in re.split(r",\s*(?=\w+://)", given)]
+
+
+class ReplicaConfig(Options, frozen=True, kw_only=True):
+    """Replicas and restarts"""
+
+    data_parallel_size: Replicas = 1
+    max_restarts: Annotated[
+        Annotated[int, Meta(ge=0, le=10**6)],
+        option("How often in a row a process that dies is started again. With 0, any death stops all."),
+    ] = 5
+
+
+class ServiceConfig(Options, frozen=True, kw_only=True):
+    """Running as a service"""
+
+    drain_timeout: Annotated[
+        Annotated[float, Meta(ge=0, le=10**6)], option("Seconds that open requests get to finish after SIGTERM.")
+    ] = 30
+    engine_name: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=200)] | None,
+        option(
+            "What the metrics of replicas call this engine. Default: its number under cypris run, and otherwise "
+            "its host's name with its port or socket."
+        ),
     ] = None
