@@ -11,7 +11,7 @@ from cypris_engine import adapters as adapters_module
 from cypris_engine import frontends as frontends_module
 from cypris_engine.adapters import MOST_READS
 from cypris_engine.grammars import SPARE_TEXTS
-from cypris_proto.engine_messages import AdapterAdded, AdapterRemoved, AdminDone, Echo, UnloadAdapter
+from cypris_proto.engine_messages import AdapterAdded, AdapterRemoved, AdminDone, Decreed, Echo, UnloadAdapter
 from cypris_proto.sampling import Grammar
 from cypris_proto.worker_messages import DropAdapter, Prepare, ReadAdapter
 from tests.support.fake_worker import VOCAB, next_token, salt_of
@@ -60,13 +60,10 @@ def test_whatever_is_loaded_and_unloaded_meanwhile_a_request_gets_its_own_adapte
     for message in (message for frontend, message in rig.frontends.heard if frontend == THEM):
         if isinstance(message, AdapterAdded):
             known[message.adapter.source.name] = message.adapter.id
-        else:
+        elif isinstance(message, AdapterRemoved):
             known = {name: each for name, each in known.items() if each != message.id}
-    assert (
-        set(known.values())
-        == set(rig.ranks.worker.adapters)
-        == {each.id for each in rig.serving.greeter.welcome().adapters}
-    )
+    served = rig.serving.greeter.welcome().adapters
+    assert set(known.values()) == set(rig.ranks.worker.adapters) == {each.id for each in served}
 
 
 def test_all_frontends_know_of_a_change_before_it_is_done():
@@ -74,7 +71,13 @@ def test_all_frontends_know_of_a_change_before_it_is_done():
     adapter = rig.load("a")
     rig.done(rig.ask(UnloadAdapter("lora", "a")))
     messages = [message for _, message in rig.frontends.heard]
-    assert messages == [*[AdapterAdded(adapter)] * 2, AdminDone(0), *[AdapterRemoved(adapter.id)] * 2, AdminDone(1)]
+    kinds = [*[AdapterAdded] * 2, *[Decreed] * 2, AdminDone, *[AdapterRemoved] * 2, *[Decreed] * 2, AdminDone]
+    assert list(map(type, messages)) == kinds
+    assert messages[::5] + messages[4::5] == [
+        AdapterAdded(adapter),
+        AdapterRemoved(adapter.id),
+        *map(AdminDone, (0, 1)),
+    ]
 
 
 @pytest.mark.parametrize("end", ["echoes", "leaves", "hangs"])

@@ -8,7 +8,44 @@ import pytest
 
 from cypris_engine.drafting import Tally
 from cypris_engine.metrics import THROUGHPUT_SECONDS
-from tests.support.serving_rig import ServingRig, samples_of
+from cypris_proto.engine_messages import Asked
+from cypris_proto.sampling import INVALID_TOKEN
+from tests.support.serving_rig import US, ServingRig, samples_of
+
+
+def values_of(rig, *names):
+    samples = samples_of(rig.metrics)
+    return [samples[name].value for name in names]
+
+
+def test_a_request_that_is_submitted_again_counts_once():
+    rig = ServingRig()
+    first = rig.submit(None, max_tokens=30)
+    while len(rig.tokens(first)) < 5:
+        rig.turn()
+    rig.serving.abort(US, first, "later")
+    rig.submit(None, max_tokens=30, output=rig.tokens(first))
+    rig.finish()
+    totals = "prompt_tokens_total", "generation_tokens_total", "request_generation_tokens_sum"
+    assert values_of(rig, *totals) == [3, 30, 30]
+    assert values_of(rig, "time_to_first_token_seconds_count", "e2e_request_latency_seconds_count") == [1, 1]
+    assert rig.metrics.successes == 1 and b'finished_reason="abort",model_name="base"} 0.0' in rig.metrics.exposition()
+
+
+def test_choices_count_once_for_each_prompt():
+    rig = ServingRig()
+    rig.metrics.record_asked(Asked(prompts=3, n=2, best_of=5))
+    assert values_of(rig, "request_params_n_count", "request_params_n_sum", "request_params_best_of_sum") == [3, 6, 15]
+
+
+@pytest.mark.parametrize(("sampling", "count"), [({}, 1), ({"banned_tokens": [2]}, 1), ({"allowed_tokens": [2]}, 0)])
+def test_logits_that_are_not_finite_are_counted_unless_bans_may_be_the_cause(sampling, count):
+    rig = ServingRig()
+    rig.submit(None, max_tokens=1, **sampling)
+    rig.turn()
+    rig.ranks.reports[0].message.tokens[0] = [INVALID_TOKEN]
+    rig.finish()
+    assert values_of(rig, "requests_not_finite_total") == [count]
 
 
 def test_a_router_sees_which_loras_run_and_which_wait():

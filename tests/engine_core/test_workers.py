@@ -1,6 +1,7 @@
 """Whom the core blames, in the orders of events that real processes cannot be made to produce on a CPU."""
 
 import socket
+from itertools import count
 
 import pytest
 
@@ -20,6 +21,7 @@ class ScriptedNode:
 
     def __init__(self, ranks):
         self.ranks, self.orders, self.whereabouts, self._reports = range(ranks), [], {}, []
+        self.ticks = count(step=0)
         self._bell, self._rope = socket.socketpair()
 
     def say(self, rank, message):
@@ -38,9 +40,9 @@ class ScriptedNode:
         self.orders.append(message)
 
     def inspect(self, inspection):
-        for rank, whereabouts in self.whereabouts.items():
+        for rank, whereabouts in self.whereabouts.items() if inspection.ask_workers else ():
             self.say(rank, whereabouts)
-        return [Report(rank, Vitals(0, stopped=False)) for rank in self.ranks]
+        return [Report(rank, Vitals(0, stopped=False, ticks=next(self.ticks))) for rank in self.ranks]
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +98,29 @@ def test_if_all_wait_those_furthest_behind_are_named():
     for rank in (0, 1):
         node.say(rank, StepResult([]))
     assert last_words(workers).startswith("rank 2 and rank 3 stalled in a step: it waits for its device")
+
+
+@pytest.mark.parametrize(("ticks", "worrying", "fatal"), [(0, 2, 10), (1, 5, 34)])
+def test_a_lone_rank_stalls_and_is_given_up_later_while_it_computes(ticks, worrying, fatal):
+    node, workers = stepping(1)
+    node.ticks, node.whereabouts, stalls = count(step=ticks), {0: Whereabouts("forward", waiting=False)}, []
+    assert workers.seconds_to_look() > 1000
+    workers.set_deadline()
+    with pytest.raises(WorkerError, match="stalled in a step: it is stuck in forward"):
+        while True:
+            assert not next_results(workers)
+            stalls.append(workers.is_stalled)
+    assert stalls == [look >= worrying for look in range(1, fatal)]
+
+
+def test_an_answer_ends_a_stall():
+    node, workers = stepping(1)
+    workers.set_deadline()
+    workers.send(Step())
+    while not workers.is_stalled:
+        next_results(workers)
+    node.say(0, StepResult([]))
+    assert next_results(workers) and not workers.is_stalled
 
 
 def test_the_sampling_rank_delivers_and_a_laggard_limits_the_steps_under_way():

@@ -33,7 +33,11 @@ def text_of(vocab_size):
 
 
 def samples_of(metrics):
-    families = text_string_to_metric_families(metrics.exposition().decode())
+    return samples_in(metrics.exposition())
+
+
+def samples_in(exposition):
+    families = text_string_to_metric_families(exposition.decode())
     return {sample.name.removeprefix("cypris:"): sample for family in families for sample in family.samples}
 
 
@@ -133,9 +137,12 @@ class ServingRig:
             self.turn()
         return done if done.fault else self.registry.served[name]
 
-    def submit(self, adapter, prompt=(1, 2, 3), max_tokens=4, **sampling):
+    def submit(self, adapter, prompt=(1, 2, 3), max_tokens=4, *, output=(), trial=0, **sampling):
         """Returns the request's id."""
-        spec = messages.TokenRequest(next(self._ids), list(prompt), len(prompt), max_tokens, Sampling(**sampling))
+        tokens = [*prompt, *output]
+        spec = messages.TokenRequest(
+            next(self._ids), tokens, len(prompt), max_tokens, Sampling(**sampling), trial=trial
+        )
         spec.adapter, spec.stop_tokens = adapter.id if adapter else 0, [1] if "grammar" in sampling else []
         self.serving.submit(US, spec)
         return spec.id
