@@ -56,7 +56,7 @@ class Post:
 
     def look(self) -> None:
         """Silence is counted in looks, not in time, so that a pause of the whole machine kills nothing."""
-        if self.child and self.child.beats:
+        if self.child and (self.child.beats or self._was_ready):
             self._silent_looks = self._silent_looks + 1 if self.child.beats == self._beats else 0
             self._beats = self.child.beats
             if self._silent_looks >= self._most_silent_looks:
