@@ -1,10 +1,8 @@
-"""The names that an engine serves: one model's, and its adapters'."""
+"""The names that the engines serve: one model's, and its adapters'."""
 
 import threading
 from collections.abc import Collection
 from functools import partial
-
-from msgspec.structs import replace
 
 from cypris.errors import ApiError
 from cypris.postponing import wait_or_postpone
@@ -27,29 +25,25 @@ class Catalog:
         self._former: tuple[str, ...] = ()  # The names of the last that were unloaded.
         self._texts: dict[str, ServedModel] = {}  # By key, least recently used first.
         self._texts_lock, self._building = threading.Lock(), threading.Lock()
-        for adapter in welcome.adapters:
-            self.add(adapter)
 
     @property
     def names(self) -> list[str]:
         return [*self.base.names, *self.adapters]
 
-    def add(self, adapter: Adapter) -> None:
-        if twin := next((other for other in self.adapters.values() if other.text_key == adapter.text_key), None):
-            # Equal texts are held once: a tokenizer's definition has megabytes.
-            adapter = replace(adapter, description=replace(adapter.description, text=twin.description.text))
-        self.adapters = self.adapters | {adapter.source.name: adapter}
+    def set_adapters(self, adapters: dict[str, Adapter]) -> None:
+        self._former = (*self._former, *(name for name in self.adapters if name not in adapters))[-KEPT_NAMES:]
+        self.adapters = adapters
         self._trim()
+
+    def set_context(self, max_model_len: int) -> None:
+        if max_model_len != self.base.max_model_len:
+            with self._texts_lock:
+                self.base = self.base.with_context(max_model_len)
+                self._texts = {key: model.with_context(max_model_len) for key, model in self._texts.items()}
 
     def knows(self, name: str) -> bool:
         """Also that of an adapter that has gone, for which the model must not stand in."""
         return name in self.base.names or name in self.adapters or name in self._former
-
-    def remove(self, adapter_id: int) -> None:
-        names = [name for name, adapter in self.adapters.items() if adapter.id == adapter_id]
-        self._former = (*self._former, *names)[-KEPT_NAMES:]
-        self.adapters = {name: adapter for name, adapter in self.adapters.items() if adapter.id != adapter_id}
-        self._trim()
 
     def is_slow(self, name: str | None) -> bool:
         """Whether `model` would have to build a tokenizer."""
@@ -89,7 +83,7 @@ class Catalog:
             if not (model := self._recall(adapter)):
                 model = self.base.with_text(adapter.description.text)
                 with self._texts_lock:
-                    self._texts[adapter.text_key] = model
+                    model = self._texts[adapter.text_key] = model.with_context(self.base.max_model_len)
         self._trim()
         return model
 

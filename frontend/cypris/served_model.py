@@ -10,7 +10,7 @@ from cypris.calls.style import ChatStyle
 from cypris.grammar import Checker
 from cypris.text.lexicon import Lexicon
 from cypris.text.prompts import PromptBuilder
-from cypris_proto.adapters import NO_ADAPTER, Adapter
+from cypris_proto.adapters import Adapter
 from cypris_proto.description import TextInterface
 from cypris_proto.engine_messages import Welcome
 
@@ -22,7 +22,7 @@ class ServedModel:
         self.load = object()  # Its copies share this, and a model that is loaded later does not.
         self.names = welcome.model_names
         self.source = welcome.model_source
-        self.adapter = NO_ADAPTER
+        self.adapter: Adapter | None = None  # Each engine has its own id for it.
         self.max_model_len = welcome.max_model_len  # What a soft prompt leaves of it.
         self.max_logprobs = welcome.max_logprobs
         self.abilities, self.longest_span = welcome.abilities, welcome.longest_span
@@ -41,9 +41,14 @@ class ServedModel:
         model.chat = ChatStyle(model.prompts, replace(self.tokenizer_files, chat_template=source, tool_template=None))
         return model
 
+    def with_context(self, max_model_len: int) -> Self:
+        model = copy(self)
+        model.max_model_len = max_model_len
+        return model
+
     def with_adapter(self, adapter: Adapter) -> Self:
         model = copy(self)
-        model.names, model.source, model.adapter = [adapter.source.name], adapter.source.path, adapter.id
+        model.names, model.source, model.adapter = [adapter.source.name], adapter.source.path, adapter
         model.max_model_len -= adapter.description.virtual_tokens
         return model
 

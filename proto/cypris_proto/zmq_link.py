@@ -5,6 +5,7 @@ derived from one shared secret.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -57,10 +58,9 @@ def bound_router(endpoint: Endpoint) -> Iterator[zmq.Socket[bytes]]:
     """The engine's socket. Sending to a frontend that has left raises EHOSTUNREACH."""
     path = _socket_path(endpoint)
     if path:
-        _require_private(path.parent)
+        _require_private(path.parent, create=not endpoint.temporary)
         _require_unused(path)
     with contextlib.ExitStack() as stack:
-        stack.callback(remove_temporary_folder, endpoint)
         context = stack.enter_context(zmq.Context())
         router = stack.enter_context(context.socket(zmq.ROUTER))
         router.router_mandatory = True
@@ -107,6 +107,7 @@ def _configure(peer: zmq.Socket[Any], endpoint: Endpoint, role: str) -> None:
         peer.curve_publickey, peer.curve_secretkey = _key_pair(endpoint.key, role)
 
 
+@functools.lru_cache(maxsize=16)  # It takes tens of milliseconds, and a frontend connects on its event loop.
 def _key_pair(secret: str, role: str) -> tuple[bytes, bytes]:
     seed = hashlib.scrypt(os.fsencode(secret), salt=f"cypris {role}".encode(), n=2**14, r=8, p=1, dklen=32)
     private: bytes = z85.encode(seed)

@@ -144,6 +144,17 @@ async def test_an_image_stays_while_another_generation_has_it(rig, _):
 
 
 @with_frontend
+async def test_a_restarted_engine_gets_the_images_again(rig, _):
+    call, request = await left_open(rig, RED, BLUE)
+    await rig.tell(messages.Restarting("a worker died"))
+    assert not rig.held
+    rig.script = encode(TEXT, "ok</s>")
+    await rig.tell(WELCOME)
+    assert (await call)[1]["choices"][0]["message"]["content"] == "ok"
+    assert (used(rig.submitted.get_nowait()), rig.holds) == (used(request), 4)
+
+
+@with_frontend
 async def test_images_wait_for_room_and_text_does_not(rig, monkeypatch):
     monkeypatch.setattr(holds, "MOST_HELD_BYTES", 1)
     first, request = await left_open(rig, RED)
@@ -260,7 +271,7 @@ async def test_holds_and_processes_go_with_the_model(rig, _):
     await rig.tell(messages.NoModel("it was unloaded"), WELCOME)
     assert (await call)[0] == 503
     await rig.tell()
-    assert rig.held.popitem()  # No release came, which might have hit the next model's.
+    assert not rig.held
     rig.script = encode(TEXT, "ok</s>")
     await digests(rig, RED)
     assert rig.holds == 2 and not set(old) & set(decoders())

@@ -74,6 +74,11 @@ class Frontend:
         text = b"".join(message["body"] for message in sent[1:]).decode()
         return sent[0]["status"], json.loads(text) if text.startswith("{") else text
 
+    async def keep_beating(self):
+        while True:
+            await asyncio.sleep(messages.STATUS_SECONDS)
+            self.send(messages.Outputs([]))
+
     async def answer(self):
         while True:
             match msgspec.msgpack.decode((await self._router.recv_multipart())[1], type=messages.ToEngine):
@@ -136,7 +141,8 @@ async def frontend(greeting, media_domains=()):
         async with asyncio.timeout(120):
             rig = Frontend(client, router, (await router.recv_multipart())[0])
             tasks.append(asyncio.create_task(rig.answer()))
-            await rig.tell(greeting)
+            tasks.append(asyncio.create_task(rig.keep_beating()))
+            await rig.tell(messages.Identity("0", "0123abcd"), greeting)
             yield rig
     finally:
         client.drop("the test is over")

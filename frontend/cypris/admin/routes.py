@@ -1,4 +1,4 @@
-"""Aphrodite's and vLLM's admin routes. Each is one change, which the engine makes for all frontends."""
+"""Aphrodite's and vLLM's admin routes. Each is one change, which every replica makes for all frontends."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,13 +8,13 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Meta, Struct
 
-from cypris.engine_client import EngineClient
+from cypris.engine_client import Change, EngineClient
 from cypris.errors import ApiError, BadRequestError
 from cypris.http.auth import find_key
 from cypris.http.body import decode_fields, parse, read_body
 from cypris.http.replies import error_object, json_response
 from cypris_proto.adapters import LONGEST_NAME, LONGEST_PATH, AdapterKind, AdapterSource
-from cypris_proto.engine_messages import Change, LoadAdapter, UnloadAdapter, UnloadModel
+from cypris_proto.engine_messages import LoadAdapter, UnloadAdapter, UnloadModel
 
 Body = TypeVar("Body", bound=Struct)
 Handler = Callable[[Request], Awaitable[Response]]

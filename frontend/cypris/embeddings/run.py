@@ -10,6 +10,7 @@ from cypris.embeddings.tokenizing import Prompt, Tokenizing
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError
 from cypris.http.offload import offload
+from cypris.replicas.flight import Party
 from cypris.served_model import ServedModel
 from cypris_proto.engine_messages import Output, TokenRequest
 from cypris_proto.sampling import Sampling
@@ -23,11 +24,12 @@ MOST_READY_TOKENS = 2**20  # Tokenized, and not yet submitted.
 NO_SAMPLING = Sampling()
 
 
-class PoolingRun:
+class PoolingRun(Party):
     """It has a prompt for each text or pair. An embedding model takes a pair's texts apart, the queries first."""
 
     def __init__(self, engine: EngineClient, model: ServedModel, request: PoolingRequest) -> None:
-        self.model, self.request, self.pooling = model, request, check_request(request, model)
+        super().__init__(model)
+        self.request, self.pooling = request, check_request(request, model)
         self._engine, texts, queries = engine, request.texts, request.queries
         if queries and self.pooling.task == "embed":
             self.first_text = len(queries.items)
@@ -95,7 +97,7 @@ class PoolingRun:
             self.fail(error)
 
     def _submit(self) -> None:
-        model, specs = self.model, []
+        model = self.model
         while self._ready and len(self._open) < MOST_OPEN and self._open_tokens < OPEN_STEPS * model.longest_span:
             _, prompt = self._open[request_id := self._engine.new_id()] = self._ready.popleft()
             length = len(prompt.tokens)
@@ -103,10 +105,8 @@ class PoolingRun:
             self._open_tokens += length
             self.prompt_tokens += length
             spec = TokenRequest(request_id, prompt.tokens, length, 0, NO_SAMPLING, pool=prompt.pool)
-            spec.cache_salt, spec.adapter = self.request.cache_salt, model.adapter
+            spec.cache_salt = self.request.cache_salt
             if self.pooling.is_encoder:
                 spec.whole_spans = [(0, length)]
-            specs.append(spec)
-        if specs:
-            self._engine.submit(model, specs, self)
+            self._engine.submit(self, spec)
             self._has_room.set()

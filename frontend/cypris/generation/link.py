@@ -11,32 +11,38 @@ from msgspec.structs import replace
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError
 from cypris.generation.choice import Delta
+from cypris.replicas.flight import Party
 from cypris.served_model import ServedModel
 from cypris_proto.engine_messages import Ended, EndReason, Output, TokenRequest
 from cypris_proto.images import Image
 
+# With so many outputs unread, and a few steps' more, its requests leave the engine until the reader is back.
+MOST_UNREAD = 1024
+UNREAD_STEPS = 8
+
 Reader = Callable[[Output, list[Delta]], None]  # It adds to the deltas, or raises the output's error.
 
 
-class Link:
+class Link(Party):
     def __init__(self, engine: EngineClient, model: ServedModel) -> None:
-        self.engine, self._model = engine, model
+        super().__init__(model)
+        self.engine = engine
         self.readers: dict[int, Reader] = {}
         self.series: set[Series] = set()
         self._inbox: list[Output] = []
-        self._woken = asyncio.Event()
+        self._woken, self._is_read = asyncio.Event(), False
         self._error: ApiError | None = None
         self._give_back: Callable[[], None] | None = None
 
     def hold(self, images: Collection[Image]) -> None:
         """For all of its requests, until it closes."""
-        holds = self.engine.images(self._model).holds
+        holds = self.engine.images(self.model).holds
         holds.take(images)
         self._give_back = partial(holds.give_back, images)
 
     def submit(self, spec: TokenRequest, reader: Reader) -> None:
         self.readers[spec.id] = reader
-        self.engine.submit(self._model, [spec], self)
+        self.engine.submit(self, spec)
 
     def release(self, request_id: int) -> None:
         """The request has given all that is wanted of it."""
@@ -55,6 +61,8 @@ class Link:
 
     def receive(self, output: Output) -> None:
         self._inbox.append(output)
+        if not self._is_read and len(self._inbox) >= MOST_UNREAD + UNREAD_STEPS * len(self.readers):
+            self.engine.pause(self)
         self._woken.set()
 
     def fail(self, error: ApiError) -> None:
@@ -65,7 +73,9 @@ class Link:
         """Waits for outputs, and hands all that have piled up to their readers. An error comes after them."""
         if self._error and not self._inbox:
             raise self._error
+        self._is_read = True
         await self._woken.wait()
+        self._is_read = False
         self._woken.clear()
         outputs, self._inbox = self._inbox, []
         deltas: list[Delta] = []
@@ -75,6 +85,8 @@ class Link:
                     reader(output, deltas)
                 except ApiError as error:
                     self._error = error
+        if self.is_paused:
+            self.engine.resume(self)
         return deltas
 
 
@@ -99,4 +111,5 @@ class Series:
         now = time.monotonic()
         self._link.series.remove(self)
         decoding = now - (self._first_token_at or now)
-        self._link.engine.report(Ended(reason, self._prompt_len, output_len, now - self._began, decoding))
+        ended = Ended(reason, self._prompt_len, output_len, now - self._began, decoding)
+        self._link.engine.report(self._link, ended)

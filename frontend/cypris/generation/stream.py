@@ -14,7 +14,7 @@ from cypris.generation.link import Link
 from cypris.generation.parsed_choice import ParsedChoice
 from cypris.generation.request import GenerationRequest, check_size
 from cypris.served_model import ServedModel
-from cypris_proto.engine_messages import Output, TokenRequest
+from cypris_proto.engine_messages import Asked, Output, TokenRequest
 from cypris_proto.sampling import Sampling
 
 
@@ -74,11 +74,14 @@ class Generation:
         return list(own.values())
 
     def start(self) -> None:
-        jobs, self._jobs = self._jobs, []
-        if jobs and (marked := self.request.marked) and marked.images:
+        jobs, self._jobs, request = self._jobs, [], self.request
+        if not jobs:
+            return
+        if (marked := request.marked) and marked.images:
             self._link.hold(marked.image_data.values())
         for job in jobs:
             job.start()
+        self._link.engine.report(self._link, Asked(len(request.prompts), request.n, request.width))
 
     def cancel(self) -> None:
         """Free whatever still runs, and end the iteration."""
@@ -128,7 +131,7 @@ class Generation:
         for number in range(count):
             seeded = replace(sampling, seed=_choice_seed(seed, number))
             ask = (prompt, len(prompt), max_tokens, seeded, stop_tokens, request.cache_salt)
-            spec = TokenRequest(self._link.engine.new_id(), *ask, adapter=model.adapter)
+            spec = TokenRequest(self._link.engine.new_id(), *ask)
             if marked := request.marked:
                 spec.images, spec.whole_spans = marked.images, marked.whole_spans
             choices.append(kind(len(self.choices) + number, spec, request, model))

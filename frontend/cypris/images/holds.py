@@ -1,13 +1,10 @@
-"""The images that one frontend has the engine hold, for one model."""
+"""The images that one frontend's generations use, for one model."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-import msgspec
-
 from cypris.errors import EngineDownError
-from cypris_proto.engine_messages import ReleaseImage
 from cypris_proto.images import Image
 
 MOST_HELD_BYTES = 2 * 2**30
@@ -21,26 +18,30 @@ def message_of(image: Image) -> bytes:
 
 
 class Holds:
-    """Each is sent for the first generation that uses it, and released after the last. Only for the event loop."""
+    """An engine gets each with its first request that needs it, and releases it after the last generation here.
 
-    def __init__(self, send: Callable[[bytes], None]) -> None:
-        self._send, self._users, self._bytes = send, Counter[bytes](), 0
+    Only for the event loop.
+    """
+
+    def __init__(self, release: Callable[[bytes], None]) -> None:
+        self.messages: dict[bytes, bytes] = {}  # By digest.
+        self._release, self._users, self._bytes = release, Counter[bytes](), 0
         self._freed, self._outage = asyncio.Event(), ""
 
     def take(self, images: Iterable[Image]) -> None:
         for image in images:
             self._users[image.digest] += 1
-            if self._users[image.digest] == 1 and not self._outage:
-                self._bytes += len(message := message_of(image))
-                self._send(message)
+            if self._users[image.digest] == 1:
+                self.messages[image.digest] = message = message_of(image)
+                self._bytes += len(message)
 
     def give_back(self, images: Iterable[Image]) -> None:
         for image in images:
             self._users[image.digest] -= 1
             if not self._users[image.digest] and not self._outage:
                 del self._users[image.digest]
-                self._bytes -= len(message_of(image))
-                self._send(msgspec.msgpack.encode(ReleaseImage(image.digest)))
+                self._bytes -= len(self.messages.pop(image.digest))
+                self._release(image.digest)
                 self._freed.set()
 
     async def wait_for_room(self) -> None:

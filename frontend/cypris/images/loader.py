@@ -42,8 +42,8 @@ class Waiting(Generic[Result]):
 class ImageLoader:
     """For one model. Its first process starts at once, and nothing but an image waits for it."""
 
-    def __init__(self, interface: ImageInterface, allowed: AllowedHosts, send: Callable[[bytes], None]) -> None:
-        self.holds = Holds(send)
+    def __init__(self, interface: ImageInterface, allowed: AllowedHosts, release: Callable[[bytes], None]) -> None:
+        self.holds = Holds(release)
         self._allowed, self._processing = allowed, Processing(interface, PROCESSES)
         self._turns = asyncio.Semaphore(MOST_LOADING)
 

@@ -1,16 +1,20 @@
-"""Kobold's clients choose a soft prompt once, for all that follows. The core keeps the choice of each API key."""
+"""Kobold's clients choose a soft prompt once, for all that follows. Each core keeps the choice of each API key."""
+
+import contextlib
+import time
 
 from starlette.types import Scope
 
 from cypris.catalog import Catalog
 from cypris.engine_client import EngineClient
-from cypris.errors import BadRequestError
+from cypris.errors import BadRequestError, EngineDownError
 from cypris.generation.switches import Fields
 from cypris.http.auth import private_name
 from cypris.served_model import ServedModel
 from cypris_proto.engine_messages import StorePut, StoreQuery
 
 NAME_PREFIX = "aphrodite/"  # Of the name that /api/v1/model tells.
+STAMP_BYTES = 8  # They lead a stored choice, so that the greatest is the latest.
 
 
 def soft_prompts(catalog: Catalog) -> list[str]:
@@ -21,13 +25,14 @@ async def read_choice(engine: EngineClient, scope: Scope) -> str:
     """Empty for none."""
     if not engine.require_catalog().takes_adapters:
         return ""
-    return (await engine.ask(StoreQuery(_key(scope), "answer"))).decode()
+    return (await _latest(engine, _key(scope)))[STAMP_BYTES:].decode()
 
 
 async def choose(engine: EngineClient, scope: Scope, name: str) -> None:
     if name and name not in soft_prompts(engine.require_catalog()):
         raise BadRequestError("value", f"there is no soft prompt {name[:200]!r}; see /api/v1/config/soft_prompts_list")
-    await engine.ask(StorePut(_key(scope), after=b"", label=b"", question=b"", answer=name.encode()))
+    stamp = max(time.time_ns(), int.from_bytes((await _latest(engine, _key(scope)))[:STAMP_BYTES]) + 1)
+    await engine.records.ask_all(_put(_key(scope), stamp.to_bytes(STAMP_BYTES) + name.encode()))
 
 
 def take_model(catalog: Catalog, fields: Fields, choice: str) -> ServedModel:
@@ -42,6 +47,20 @@ def take_model(catalog: Catalog, fields: Fields, choice: str) -> ServedModel:
         )
         raise BadRequestError(None, problem)
     return catalog.model(choice)
+
+
+async def _latest(engine: EngineClient, key: bytes) -> bytes:
+    """Replicas that have joined or restarted are given it."""
+    choices = await engine.records.ask_all(StoreQuery(key, "answer"))
+    latest = max(choices.values())
+    for life in (life for life, choice in choices.items() if choice != latest):
+        with contextlib.suppress(EngineDownError):
+            await engine.records.ask(_put(key, latest), life)
+    return latest
+
+
+def _put(key: bytes, choice: bytes) -> StorePut:
+    return StorePut(key, after=b"", label=b"", question=b"", answer=choice)
 
 
 def _key(scope: Scope) -> bytes:

@@ -64,7 +64,8 @@ def responses_routes(engine: EngineClient) -> APIRouter:
 
     def create(asked: _Asked, model: ServedModel) -> Response:
         body, generation = asked.body, Generation(engine, model, chat_request(asked.translated, model))
-        wording = ResponseWording(body, generation, model.reply_name(body.model), asked.toolbox)
+        name, response_id = model.reply_name(body.model), asked.conversation.response_id
+        wording = ResponseWording(body, generation, name, asked.toolbox, response_id)
         stored = asked.conversation if body.store else None
         return StoringResponse(generation, wording, asked.headers, stored, stream=body.stream)
 

@@ -1,4 +1,6 @@
-"""One API key's stored responses, which the core keeps as lines of JSON: an item to a line."""
+"""One API key's stored responses, which the cores keep as lines of JSON: an item to a line."""
+
+import secrets
 
 import msgspec
 from starlette.types import Scope
@@ -11,6 +13,7 @@ from cypris.http.replies import Json
 from cypris_proto.engine_messages import StoreDelete, StoredPart, StorePut, StoreQuery
 
 MOST_REFERENCES = 4096
+LIFE = slice(5, 13)  # Where a response's id names the life of the engine that keeps it.
 _GONE = "it was not stored, or is gone through deletion, a full store or a restart"
 
 _lines = msgspec.json.Encoder().encode_lines
@@ -24,7 +27,11 @@ def item_id(kind: str, response_id: str, index: int) -> str:
 
 class Store:
     def __init__(self, engine: EngineClient, scope: Scope) -> None:
-        self._engine, self._scope = engine, scope
+        self._records, self._scope = engine.records, scope
+
+    def new_id(self, after: str | None) -> str:
+        """A conversation stays with one engine, where its turns share their history."""
+        return f"resp_{self._records.keeper((after or '')[LIFE])}{secrets.token_hex(16)}"
 
     async def get(self, response_id: str) -> Json:
         if not (lines := await self.read(response_id, "labelled answer")):
@@ -33,17 +40,17 @@ class Store:
         return response | {"output": output}
 
     async def delete(self, response_id: str) -> None:
-        if not await self._engine.ask(StoreDelete(self._key(response_id))):
+        if not any((await self._records.ask_all(StoreDelete(self._key(response_id)))).values()):
             raise _no_such_response(response_id)
 
     async def read(self, response_id: str, part: StoredPart) -> bytes:
-        return await self._engine.ask(StoreQuery(self._key(response_id), part))
+        return await self._records.find(StoreQuery(self._key(response_id), part), response_id[LIFE])
 
     async def put(self, response: Json, after: str | None, question: bytes) -> bool:
-        """False if the response that it comes `after` is gone."""
+        """False if the response that it comes `after` is gone, or with another engine."""
         label, answer = _lines([response | {"output": None}]), _lines(response["output"])
         put = StorePut(self._key(response["id"]), self._key(after) if after else b"", label, question, answer)
-        return bool(await self._engine.ask(put))
+        return await self._records.put(put, response["id"][LIFE])
 
     def _key(self, response_id: str) -> bytes:
         return private_name(self._scope, response_id)
@@ -54,7 +61,7 @@ class Conversation:
 
     def __init__(self, store: Store, previous: str | None, size: int, most: int) -> None:
         self.size = size  # In bytes, of the body and of all that has been read for it.
-        self._most = most
+        self.response_id, self._most = store.new_id(previous), most
         self.earlier: list[Json] = []
         self.items: list[Json] = []
         self._store, self._previous, self._history = store, previous, b""

@@ -1,7 +1,6 @@
 """From deltas to a response and its events."""
 
 import itertools
-import secrets
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 
@@ -31,9 +30,11 @@ _STREAMED = {
 
 
 class ResponseWording(BlockWording):
-    def __init__(self, body: ResponsesBody, generation: Generation, model_name: str, toolbox: Toolbox) -> None:
+    def __init__(
+        self, body: ResponsesBody, generation: Generation, model_name: str, toolbox: Toolbox, response_id: str
+    ) -> None:
         super().__init__()
-        self.id = f"resp_{secrets.token_hex(16)}"
+        self.id = response_id
         self._generation, self._toolbox = generation, toolbox
         self._packs_reasoning = "reasoning.encrypted_content" in body.include
         self._output: list[Json] = []

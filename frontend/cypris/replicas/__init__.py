@@ -1,0 +1,1 @@
+"""The parts of `EngineClient`: a frontend's links to its engines, and the requests that outlive them."""
