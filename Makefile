@@ -5,13 +5,20 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+CLUSTER_FOLDER := .cluster
 # Two files at a time. torch's idle threads would otherwise spin on the cores that the other needs.
 SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: up install test test-slow test-cluster test-formats test-clients test-gpu lint tiles options-page chart
+.PHONY: up cluster down install test test-slow test-cluster test-formats test-clients test-gpu lint tiles options-page chart
 
 up: $(INSTALLED)  ## Serve MODEL on PORT
 	@exec $(BIN)/cypris run "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+cluster: $(INSTALLED)  ## The same in the background: an engine, three frontends, nginx and Prometheus
+	@exec $(BIN)/python -m deploy.cluster up "$(CLUSTER_FOLDER)" "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+down:  ## Stop what `make cluster` started
+	@exec $(or $(wildcard $(BIN)/python),$(PYTHON)) -m deploy.cluster down "$(CLUSTER_FOLDER)"
 
 install: $(INSTALLED)  ## Create .venv and install into it
 
@@ -44,6 +51,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases deploy/cluster
 	$(BIN)/lint-imports
 
 tiles: $(INSTALLED)  ## Measure the kernels' tiles on this machine's card

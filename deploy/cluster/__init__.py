@@ -1,0 +1,1 @@
+"""`make cluster` and `make down`: an engine, three frontends, nginx and Prometheus, with no containers."""

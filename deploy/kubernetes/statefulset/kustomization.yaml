@@ -1,0 +1,5 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../common, engine.yaml]
+images:
+  - {name: cypris, newName: registry.example.com/cypris}  # Where you have pushed it.

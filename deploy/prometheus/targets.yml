@@ -1,0 +1,1 @@
+- targets: ["nginx:2242"]
