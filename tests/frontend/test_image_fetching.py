@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+from urllib.parse import quote
 
 import pytest
 from aiohttp import web
@@ -63,6 +64,8 @@ def fetch(*urls, allowed="127.0.0.1", seen=None):
             case ["to"]:
                 headers = {"location": request.query.get("url", "/to"), "set-cookie": "a=b"}
                 return web.Response(status=302, headers=headers)
+            case ["echo", *_]:
+                return web.Response(text=request.raw_path)
             case ["endless", size]:
                 await (response := web.StreamResponse()).prepare(request)
                 while True:
@@ -91,6 +94,13 @@ def test_files_come_through_redirects_with_no_credentials_or_proxy(monkeypatch, 
     assert len(seen) == 3 and not any({"Cookie", "Authorization"} & set(request.headers) for request in seen)
 
 
+def test_a_signed_url_keeps_its_spelling():
+    signed = "/echo/a%3Ab%28%7e%2F//c,d?name=UTF-8%27%27a%2Fb%3a&key=a+b%2B/c%3D"
+    redirects = [f"{HOST}/to?url={quote(start + signed, safe='')}" for start in ("", HOST)]
+    assert fetch(HOST + signed, *redirects) == [signed.encode()] * 3
+    assert fetch(f"{HOST}/echo/é b?c=d e#f") == [b"/echo/%C3%A9%20b?c=d%20e"]
+
+
 @pytest.mark.parametrize(
     ("url", "allowed", "problem", "requests"),
     [
@@ -101,6 +111,8 @@ def test_files_come_through_redirects_with_no_credentials_or_proxy(monkeypatch, 
         (f"{HOST}/to?url=file:secret", "127.0.0.1", "neither http nor https", 1),
         (f"{HOST}/to", "127.0.0.1", "limit of 5 redirects", 6),
         ("http://a:secret@127.0.0.1:PORT/bytes/1", "127.0.0.1", "a user or a password", 0),
+        (f"{HOST}/to?url=//a:secret@127.0.0.1:PORT/bytes/1", "127.0.0.1", "a user or a password", 1),
+        (f"{HOST}/to?url=//localhost:PORT/secret", "127.0.0.1", "does not allow the host 'localhost'", 1),
         ("http://[secret", "127.0.0.1", "is not valid", 0),
         ("https://127.0.0.1:PORT/secret", "127.0.0.1", "TLS|no connection", 0),
         (f"{HOST}/secret", "127.0.0.1", "status 404", 1),

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import zlib
+from urllib.parse import quote
 
 import aiohttp
 from aiohttp.abc import ResolveResult
@@ -20,6 +21,7 @@ MOST_CONNECTIONS = 8
 
 _HEADERS = {"user-agent": f"Cypris/{__version__}", "accept": "image/*,*/*;q=0.5", "accept-encoding": "identity"}
 _REDIRECTS = (301, 302, 303, 307, 308)
+_URL_SIGNS = "%!$&'()*+,/:;=?@[]"
 
 
 class _RefusedError(Exception):
@@ -61,6 +63,15 @@ async def fetch_all(pictures: list[Picture], allowed: AllowedHosts) -> None:
             raise failures.exceptions[0] from None
 
 
+def _as_written(text: str) -> URL:
+    """yarl would respell the escapes of the path and the query, and a signed URL holds only as it was signed."""
+    url, written = URL(text), URL(text, encoded=True)
+    path, query = (
+        quote(part, _URL_SIGNS, errors="surrogateescape") for part in (written.raw_path, written.raw_query_string)
+    )
+    return URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)
+
+
 class _Fetcher:
     def __init__(self, session: aiohttp.ClientSession, allowed: AllowedHosts) -> None:
         self._session, self._allowed, self._room = session, allowed, MOST_BYTES
@@ -68,7 +79,7 @@ class _Fetcher:
     async def fill(self, picture: Picture) -> None:
         try:
             async with asyncio.timeout(MOST_SECONDS):
-                picture.source = await self._follow(URL(picture.source))
+                picture.source = await self._follow(_as_written(picture.source))
             return
         except _RefusedError as error:
             problem = str(error)
@@ -92,7 +103,7 @@ class _Fetcher:
                     return await self._read(response)
                 if response.status not in _REDIRECTS or "location" not in response.headers:
                     raise _RefusedError(f"its host answered with status {response.status}")
-                url = url.join(URL(response.headers["location"]))
+                url = url.join(_as_written(response.headers["location"]))
         raise _RefusedError(f"it has more than the limit of {MOST_REDIRECTS} redirects")
 
     def _check(self, url: URL) -> None:
