@@ -7,7 +7,7 @@ from urllib.parse import quote_from_bytes
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms, ImageOps, features
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, features
 
 from cypris.images.decoding import UnreadableError, file_of, read_file
 from tests.support.image_files import saved
@@ -34,6 +34,11 @@ def swapped_primaries():
     return profile.replace("sRGB".encode("utf-16-be"), "Swap".encode("utf-16-be"))
 
 
+def long_note():
+    (notes := PngImagePlugin.PngInfo()).add_text("history", "x" * 2**21, zip=True)
+    return notes
+
+
 PLAIN = halves("RGB", RED, BLUE)
 GREY = (128, 128, 128)
 FILES = {
@@ -57,6 +62,7 @@ FILES = {
     "CMYK": (saved(halves("CMYK", (0, 255, 255, 0), (0, 0, 0, 255)), "JPEG"), RED, BLACK),
     "profile": (saved(PLAIN, icc_profile=swapped_primaries()), BLUE, RED),
     "damaged profile": (saved(PLAIN, icc_profile=b"nonsense"), RED, BLUE),
+    "long metadata": (saved(PLAIN, pnginfo=long_note()), RED, BLUE),
     "damaged EXIF": (saved(PLAIN, "JPEG", exif=b"Exif\0\0nonsense"), RED, BLUE),
 }
 

@@ -7,7 +7,7 @@ import warnings
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 MOST_PIXELS = 2**26
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow has dozens more, and one runs Ghostscript.
@@ -45,6 +45,7 @@ def file_of(data_url: bytes) -> bytes:
 def read_file(file: bytes) -> Image.Image:
     """Of an animation or of several pages, the first."""
     Image.init()
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors' notes and profiles exceed its 1 MiB.
     formats = [name for name in FORMATS if name in Image.OPEN]
     with warnings.catch_warnings(action="ignore"):
         try:
