@@ -11,10 +11,11 @@ import transformers
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from cypris.errors import BadRequestError
-from cypris.images.processors import Processed
+from cypris.images.processors import Processed, open_processor
 from cypris.images.processors.arrays import pack
 from tests.support.families.vision import FAMILIES
 from tests.support.image_prompts import Frontend, tensor
+from tests.support.loaded import open_loader
 from tests.support.vlms import draw, user, write_tiny_vlm
 
 QUICK = ("idefics3", "qwen2_5_vl", "fuyu")
@@ -96,6 +97,12 @@ def test_a_digest_follows_the_salt_and_the_content(frontend):
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(frontend.process(draw())), type=Processed) == processed
     others = [frontend.process(draw(), "tenant"), frontend.process(draw(seed=1)), frontend.process(draw(40, 60))]
     assert len({one.image.digest for one in (processed, *others)}) == 4
+
+
+@pytest.mark.parametrize(("changes", "tiles"), [({}, 7), ({"crop_to_patches": False}, 1)])
+def test_internvl_crops_unless_the_option_says_no(changes, tiles, tmp_path):
+    images = open_loader(write_tiny_vlm(tmp_path, "internvl").folder, mm_processor_kwargs=changes).abilities.images
+    assert open_processor(images).process(draw(600, 400), "").image.features == images.most_features == 4 * tiles
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])

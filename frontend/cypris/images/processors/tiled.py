@@ -29,7 +29,7 @@ class InternVl(Processor):
     image_processor = "GotOcr2"
 
     def cut(self, picture: Picture) -> Cut:
-        arrays = self.run(picture, crop_to_patches=True)  # Published settings say false, and transformers overrides it.
+        arrays = self.run(picture)
         tiles, _, height, _ = arrays["pixel_values"].shape
         side = int(height // self.config.vision_config.patch_size[0] * self.config.downsample_ratio)
         return Cut(arrays, [self.START, tiles * side**2, self.END])

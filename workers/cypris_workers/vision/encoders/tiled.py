@@ -146,21 +146,28 @@ class Gemma3(Tiled):
 
 
 class Cropping(Struct):
+    crop_to_patches: bool = True
     min_patches: Size = 1
     max_patches: Size = 12
 
 
 class InternVl(Tiled):
     MODEL: ClassVar[str] = "InternVLModel"
-    ADJUSTABLE: ClassVar[Names] = ("crop_to_patches", *Cropping.__struct_fields__)
+    ADJUSTABLE: ClassVar[Names] = Cropping.__struct_fields__
+
+    @classmethod
+    def adjust(cls, image_processor: Json, changes: Json) -> Json:
+        """transformers' processor goes by its arguments, and crops whatever the file says."""
+        return image_processor | {"crop_to_patches": True} | changes
 
     @property
     def tile_features(self) -> int:
         return round(self.patches * float(self.config.downsample_ratio) ** 2)
 
     def most_tiles(self, settings: Settings) -> int:
-        """Its processor crops whatever the file's crop_to_patches says, and adds a thumbnail."""
-        return (most := settings.read(Cropping).max_patches) + (most > 1)
+        """Several tiles come with a thumbnail."""
+        keys = settings.read(Cropping)
+        return keys.max_patches + (keys.max_patches > 1) if keys.crop_to_patches else 1
 
 
 class Blip2(Tiled):
