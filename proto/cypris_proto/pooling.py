@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 ScoreActivation = Literal["none", "sigmoid", "softmax"]
+Side = Literal["left", "right"]
 
 
 class PoolingInterface(Struct, frozen=True):
@@ -21,6 +22,8 @@ class PoolingInterface(Struct, frozen=True):
     default_prompt: str | None = None  # A name.
     pools_prompt: bool = True  # Whether that text's tokens count in a mean.
     lower_case: bool = False
+    truncation_side: Side = "right"  # Which end a long text loses.
+    unread_end: int | None = None  # A decoder's classifier reads the last token that is not this one, its padding.
 
 
 class Pool(Struct, frozen=True):

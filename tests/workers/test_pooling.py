@@ -100,6 +100,8 @@ def test_a_decoder_as_a_cross_encoder(model_type, tmp_path):
     model = write_pooler(tmp_path, model_type, CLASSIFIER, num_labels=3)
     assert_same(vectors_of(engine := engine_of(tmp_path), CHUNKED), logits_of(model, CHUNKED))
     assert (engine.description.abilities.pooling.task, engine.description.abilities.pooling.width) == ("score", 3)
+    padded = [*WHOLE[1], *[engine.description.abilities.pooling.unread_end] * 2]
+    assert_same(vectors_of(engine, WHOLE[1:2]), logits_of(model, [padded]))
 
 
 @pytest.mark.parametrize("options", [{}, {"speculative_model": "[ngram]"}])

@@ -88,6 +88,15 @@ def test_a_plain_encoder(tmp_path):
     assert check(tmp_path).longest == 99
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_tokenizer_says_which_end_is_cut(side, tmp_path):
+    write_pooler(tmp_path)
+    write_modules(tmp_path, "Pooling")
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=..., truncation_side=side)
+    theirs = library.SentenceTransformer(str(tmp_path), device="cpu").tokenizer.truncation_side
+    assert open_loader(tmp_path).abilities.pooling.truncation_side == theirs == side
+
+
 @pytest.mark.parametrize(("activation", "name"), [(None, "sigmoid"), (torch.nn.Identity(), "none")])
 def test_a_cross_encoder_has_the_activation_that_it_was_saved_with(activation, name, tmp_path):
     write_pooler(tmp_path, "bert", "ForSequenceClassification", num_labels=1)

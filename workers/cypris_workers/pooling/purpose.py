@@ -140,7 +140,8 @@ class _Choice:
             stages = (Dense(first, width, width, between), Dense(second, width, labels))
             return Recipe(modes=("cls",), stages=stages, task="score", activation=activation)
         score = Dense("score", width, labels, bias=False)
-        return Recipe(modes=("lasttoken",), stages=(score,), task="score", activation=activation)
+        padding = None if self._sees_ahead else keys.pad_token_id
+        return Recipe(modes=("lasttoken",), stages=(score,), task="score", activation=activation, unread_end=padding)
 
     def _cannot_pool(self) -> StartupError:
         return StartupError(f"the architecture {self._name or self._type} cannot pool. {SERVED}")
@@ -153,5 +154,6 @@ class _Choice:
 class _ClassifierKeys(msgspec.Struct):
     id2label: dict[str, Any] | None = None
     num_labels: Size = 2
+    pad_token_id: int | None = None
     sentence_transformers: dict[str, Any] = {}
     sbert_ce_default_activation_function: str | None = None

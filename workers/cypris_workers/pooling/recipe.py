@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from cypris_proto.errors import StartupError
-from cypris_proto.pooling import PoolingInterface, ScoreActivation
+from cypris_proto.pooling import PoolingInterface, ScoreActivation, Side
 from cypris_workers.checkpoint.base import Weights
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -49,6 +49,8 @@ class Recipe:
     default_prompt: str | None = None
     pools_prompt: bool = True
     lower_case: bool = False
+    truncation_side: Side = "right"
+    unread_end: int | None = None
 
     @property
     def reads_one_token(self) -> bool:
@@ -78,6 +80,8 @@ class Recipe:
             default_prompt=self.default_prompt,
             pools_prompt=self.pools_prompt,
             lower_case=self.lower_case,
+            truncation_side=self.truncation_side,
+            unread_end=self.unread_end,
         )
 
 

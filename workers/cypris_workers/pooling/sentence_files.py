@@ -82,7 +82,7 @@ class SentenceFiles:
     def recipe(self, plain: Recipe) -> Recipe:
         """`plain` is what the architecture gives by itself."""
         if not self.exist:
-            return replace(plain, longest=self._tokenizer_limit())
+            return self._cutting(plain, None)
         _check_order(modules := [module for module in self._read(MODULES, list[_Module]) if module.kind != "Dropout"])
         others = modules[1:]
         configured = [module for module in others if module.kind != "Normalize"]
@@ -95,8 +95,7 @@ class SentenceFiles:
         if recipe.task == "score" and general.activation_fn:
             recipe = replace(recipe, activation=score_activation(general.activation_fn, GENERAL))
         return replace(
-            recipe,
-            longest=own.max_seq_length or self._tokenizer_limit(),
+            self._cutting(recipe, own.max_seq_length),
             lower_case=own.do_lower_case,
             prompts=prompts,
             default_prompt=general.default_prompt_name,
@@ -140,10 +139,13 @@ class SentenceFiles:
             raise StartupError(f"{name} puts inputs through the chat template (the modality 'message'): not supported")
         return own
 
-    def _tokenizer_limit(self) -> int | None:
-        """One without a limit states 1e30."""
-        limit = self._read("tokenizer_config.json", dict[str, Any], required=False).get("model_max_length")
-        return int(limit) if isinstance(limit, int | float) and 1 <= limit < 2**31 else None
+    def _cutting(self, recipe: Recipe, longest: int | None) -> Recipe:
+        """Adds how the tokenizer cuts long texts. One without a limit states 1e30."""
+        keys = self._read("tokenizer_config.json", dict[str, Any], required=False)
+        if not longest and isinstance(limit := keys.get("model_max_length"), int | float) and 1 <= limit < 2**31:
+            longest = int(limit)
+        is_left = keys.get("truncation_side") == "left"
+        return replace(recipe, longest=longest, truncation_side="left" if is_left else "right")
 
     def _weights(self, paths: list[str]) -> Weights:
         weights: Weights = {}
