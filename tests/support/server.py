@@ -138,12 +138,12 @@ class Server(Service):
             model=self.model, messages=messages, stream=fields.pop("stream", False), extra_body=fields
         )
 
-    def send(self, path, body=None, headers=None, method=None):
+    def send(self, path, body=None, headers=None, method=None, seconds=60):
         """Returns the status, the headers and the body, which is parsed if it is JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
         try:
-            response = urllib.request.urlopen(request, timeout=60)
+            response = urllib.request.urlopen(request, timeout=seconds)
         except urllib.error.HTTPError as error:
             response = error
         with response:
