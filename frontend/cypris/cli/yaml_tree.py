@@ -17,7 +17,7 @@ CRAMPED = re.compile(r"[ -]*[a-zA-Z][\w-]*(:[^\s/]|:/[^/]| *=)")
 class Tree:
     def __init__(self, path: str, text: str) -> None:
         self._path = path
-        self._lines = text.split("\n")
+        self._lines = re.split("[\n\x85\u2028\u2029]", text)  # As YAML counts them.
         self._values = self._bytes = 0
         try:
             self._check_events(text)
