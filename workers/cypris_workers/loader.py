@@ -39,10 +39,10 @@ class Loader:
         options = msgspec.structs.replace(options, language_model_only=isinstance(vision, str))
         self.base = base = ModelLoader(checkpoint, options, engine, peers, device, None if peers.rank else title)
         self._engine, self.peers, self.device = engine, peers, device
-        self._adapters, self.bank = engine.adapters, None
+        self.adapter_options, self.bank = engine.adapters, None
         if engine.adapters.has_slots:
-            self._adapters = settle(engine.adapters, options)
-            self.bank = AdapterBank(base.model, base.config, self._adapters, peers, base.dtype)
+            self.adapter_options = settle(engine.adapters, options)
+            self.bank = AdapterBank(base.model, base.config, self.adapter_options, peers, base.dtype)
         self.drafter = open_drafter(engine.speculation, base, opener)
         self.tower: LoadedTower | None = None
         self.abilities = self._open_tower(vision if base.abilities.generates else "only text is embedded and scored")
@@ -55,7 +55,7 @@ class Loader:
             setup,
             graphs=setup.graphs and (not self.drafter or self.drafter.is_capturable),
             costs=setup.costs._replace(scratch=scratch),
-            extra_tokens=self._adapters.extra_tokens,
+            extra_tokens=self.adapter_options.extra_tokens,
         )
 
     def describe(self, device: Device, host: Device) -> ModelDescription:
@@ -85,7 +85,7 @@ class Loader:
             return None
         base, text = self.base, None if self.peers.rank else self._text
         model = Base(base.checkpoint, base.family, base.whole, base.tables, text)
-        return Library(self.bank, model, base.options, self._adapters)
+        return Library(self.bank, model, base.options, self.adapter_options)
 
     def allocate(self) -> Model:
         """The model on its device. It can run, but computes noise until `fill` and then `finish` have returned."""

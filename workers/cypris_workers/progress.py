@@ -18,7 +18,7 @@ _CHANGING = threading.Lock()
 
 
 def hide_bars() -> None:
-    """The bars of several processes would be drawn over one another."""
+    """The bars of several processes would be drawn over one another, and none belongs in a log of JSON."""
     _BARS.disable = True
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 

@@ -108,7 +108,7 @@ def serve(launch: WorkerLaunch, parent: Parent) -> None:
 
 def _open(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies) -> Loader:
     node, rank = launch.node, launch.rank
-    if rank:
+    if rank or launch.logging.log_format == "json":
         hide_bars()
     divide_cores(rank - node.first_rank, node.rank_count)
     peers, device = Peers(node.parallel, rank), choose_device(node.model, rank - node.first_rank)
@@ -120,7 +120,8 @@ def _open(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies)
     order = _expect(Connect, orders)
     if order.rendezvous:
         connect(peers, device, rendezvous or order.rendezvous, order.nccl, node.interface)
-    replies.send(Described(loader.describe(describe_device(device), describe_host()), text))
+    description = loader.describe(describe_device(device), describe_host())
+    replies.send(Described(description, text, loader.adapter_options if loader.bank else None))
     return loader
 
 

@@ -14,10 +14,10 @@ import msgspec
 from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer
 
-from cypris_proto.config import LogConfig
 from cypris_proto.description import TextInterface, TokenizerFiles
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import Launch
+from cypris_proto.logs import log_config
 from cypris_proto.process import Child, Parent, run_child
 from cypris_workers.checkpoint.files import TOKENIZER_FILES, Repository, read_json
 from cypris_workers.checkpoint.text import end_tokens_in, find_bos, named_end_token, read_templates, sampling_defaults
@@ -67,9 +67,8 @@ def read_own_text(base: BaseText, repository: Repository, vocab_size: int) -> Te
 
 def _ask_child(base: BaseText, repository: Repository, folder: Path, vocab_size: int) -> TextInterface:
     with open(os.memfd_create("cypris-adapter-text"), "rb") as result:
-        launch = TextLaunch(
-            LogConfig(logging_level="error"), base, repository, str(folder), vocab_size, result.fileno()
-        )
+        logs = replace(log_config(), logging_level="error")
+        launch = TextLaunch(logs, base, repository, str(folder), vocab_size, result.fileno())
         child = Child("reader of its tokenizer", __name__, launch, [result.fileno()])
         try:
             (waiter := select.poll()).register(child, select.POLLIN)

@@ -14,9 +14,10 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from cypris_proto.config import LogConfig
 from cypris_proto.description import TextInterface
+from cypris_proto.logs import log_config
 from cypris_proto.process import Child
 from cypris_proto.sampling import Grammar
 from cypris_proto.worker_messages import MATCHERS_LOST, Prepared
@@ -44,7 +45,7 @@ class _Process:
             child = Child(
                 "matchers",
                 "cypris_workers.grammars",
-                MatchersLaunch(LogConfig(logging_level="warning"), text, *fds),
+                MatchersLaunch(replace(log_config(), logging_level="warning"), text, *fds),
                 fds,
             )
         self.kill = weakref.finalize(self, child.wait, 0)
