@@ -5,12 +5,9 @@ import logging
 import signal
 import sys
 
-import zmq
-
 from cypris_engine.core import Core
 from cypris_engine.frontends import Frontends
 from cypris_engine.lifecycle import Lifecycle
-from cypris_engine.node import WorkerError
 from cypris_proto.launch import EngineLaunch
 from cypris_proto.process import DRAIN_SIGNAL, Parent, run_child
 from cypris_proto.zmq_link import bound_router
@@ -26,22 +23,18 @@ def main(launch: EngineLaunch, parent: Parent) -> None:
         core = Core(launch, Frontends(router), parent.beat)
         stack.callback(core.drain.close)
         lifecycle = stack.enter_context(contextlib.closing(Lifecycle(launch, core, parent.bequeath)))
-        farewell, is_ready = STOPPED, False
+        farewell: str | None = STOPPED
         try:
             signal.signal(DRAIN_SIGNAL, lambda *_: lifecycle.drain())
             lifecycle.start()
-            is_ready, address = True, router.getsockopt_string(zmq.LAST_ENDPOINT)
-            parent.report_ready(f"The engine is ready. Serve it with:\n  cypris frontend --engine {address}")
-            lifecycle.run()
-        except Exception as error:
-            if is_ready and isinstance(error, WorkerError):
-                parent.give_up(farewell := str(error))
-            elif launch.most_restarts:
-                farewell = ""  # Frontends are to wait for its successor.
-            if isinstance(error, WorkerError):
-                log.error("%s", error)
-                parent.last_words = str(error)
+            parent.report_ready("ready")
+            if verdict := lifecycle.run():
+                log.error("%s", farewell := verdict)
+                parent.give_up(verdict)
                 sys.exit(1)
+        except Exception:
+            if launch.most_restarts:
+                farewell = None  # Frontends are to wait for its successor.
             raise
         finally:
             for number in (signal.SIGTERM, DRAIN_SIGNAL):

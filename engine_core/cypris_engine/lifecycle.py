@@ -34,16 +34,20 @@ class Lifecycle:
     def start(self) -> None:
         if isinstance(switch := self._launch.switch, messages.UnloadModel):
             self._core.withdraw(messages.NoModel(NO_MODEL))
-        else:
+            return
+        try:
             self._load(self._launch_for(switch) if switch else self._launch)
+        except WorkerError as error:
+            raise StartupError(str(error)) from None
 
-    def run(self) -> None:
-        """Until a drain is over. Raises WorkerError once it gives up."""
+    def run(self) -> str | None:
+        """Until a drain is over, or it gives the workers up. It then returns why."""
         while event := self._serve():
-            if isinstance(event, str):
-                self._restart(event)
-            else:
+            if not isinstance(event, str):
                 self._make_switch(*event)
+            elif verdict := self._restart(event):
+                return verdict
+        return None
 
     def drain(self) -> None:
         """For a signal's handler. No request waits for a model that is loaded for the first time."""
@@ -98,7 +102,8 @@ class Lifecycle:
         log.info("The engine is ready.")
         return None
 
-    def _restart(self, cause: str) -> None:
+    def _restart(self, cause: str) -> str | None:
+        """Returns why it gives up, if it does."""
         core = self._core
         assert core.serving
         earlier, life, pause = core.serving.started, core.serving.life(), 0.0
@@ -118,8 +123,8 @@ class Lifecycle:
             self._open(started)
             core.drain.expect_requests(time.monotonic())
             log.info("The workers are back.")
-            return
-        raise WorkerError(self._restarts.verdict(cause))
+            return None
+        return self._restarts.verdict(cause)
 
     def _reload(self, earlier: Started, pause: float) -> Started:
         with self._core.answering():
