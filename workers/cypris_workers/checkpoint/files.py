@@ -110,11 +110,19 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
+def parse_json(text: str) -> Any:
+    """It takes NaN and Infinity, which transformers writes, but no lone surrogate, which nothing can encode."""
+    contents = json.loads(text)
+    if "\\ud" in text.lower():
+        json.dumps(contents, ensure_ascii=False).encode()
+    return contents
+
+
 def read_json(path: Path, *, required: bool = True, most_bytes: int | None = None) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
     try:
-        contents = json.loads(read_text(path, most_bytes))
+        contents = parse_json(read_text(path, most_bytes))
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(contents, dict):

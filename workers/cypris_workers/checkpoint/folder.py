@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -84,7 +85,7 @@ class Folder:
         if any(matches(name, self._repository.ignored) for name in names):
             return []
         folder = self._repository.fetch([glob.escape(name) for name in names])
-        absent = [name for name in names if not (folder / name).exists()]
+        absent = [name for name in names if not os.path.exists(folder / name)]  # Also if no file can be named so.
         # An index is often left behind when shards are merged into one file, or converted.
         if absent == names and any(map(self._loose_files, self._suffixes)):
             return []

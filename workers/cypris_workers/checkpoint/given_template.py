@@ -1,7 +1,6 @@
 """Reads --chat-template, which is a file, Jinja text or a URL."""
 
 import contextlib
-import json
 import os
 import queue
 import re
@@ -9,6 +8,7 @@ import threading
 
 from cypris_proto.errors import StartupError
 from cypris_proto.text_files import decode_text, read_text
+from cypris_workers.checkpoint.files import parse_json
 
 MOST_BYTES = 2**20
 MOST_SECONDS = 15
@@ -40,7 +40,7 @@ def _template_in(text: str, name: str) -> str:
         remedy = "put /raw/ in place of /blob/" if "/blob/" in name else "give the raw file"
         raise StartupError(f"{name} is a web page, not a chat template: {remedy}")
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(settings := json.loads(text), dict):
+        if isinstance(settings := parse_json(text), dict):
             if template := named_template(settings.get("chat_template")):
                 return template
             raise StartupError(f"{name} is JSON without a chat_template")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.banks import Bank, Matched
 from cypris_workers.checkpoint.base import Checkpoint, Shapes, Weights
 from cypris_workers.checkpoint.sources import unpacked
@@ -29,7 +30,12 @@ class Whole:
 
     @classmethod
     def of(cls, family: Family, config: DecoderConfig) -> "Whole":
-        model = family.build(config, range(len(config.windows)))
+        try:
+            model = family.build(config, range(len(config.windows)))
+        except (RuntimeError, TypeError) as error:  # torch has no error of its own for it.
+            if "overflow" not in str(error).lower():
+                raise
+            raise StartupError("the model's config has sizes that no tensor can have") from None
         tensors = checkpoint_tensors(model)
         return cls(config, model, {name: tuple(t.shape) for name, t in tensors if isinstance(t, torch.Tensor)})
 

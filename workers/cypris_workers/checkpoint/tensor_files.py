@@ -20,6 +20,7 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 Handle = TypeVar("Handle")
 
 LONGEST_HEADER = 10**8
+MOST_ELEMENTS = 2**56
 DTYPES = {
     "BOOL": torch.bool,
     "F64": torch.float64,
@@ -35,7 +36,7 @@ DTYPES = {
 
 class Entry(msgspec.Struct):
     dtype: str
-    shape: tuple[Count, ...]
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
     data_offsets: tuple[Count, Count]
 
 
@@ -62,7 +63,7 @@ def _list_safetensors(handle: Callable[..., Handle], path: Path, longest_header:
         fields = msgspec.json.decode(header, type=dict[str, object])
         fields.pop("__metadata__", None)
         entries = msgspec.convert(fields, dict[str, Entry])
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise StartupError(f"{path} is cut short or is not a safetensors file: {error}") from None
     stored, size = {}, path.stat().st_size
     for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
@@ -71,6 +72,8 @@ def _list_safetensors(handle: Callable[..., Handle], path: Path, longest_header:
         dtype, (start, end) = DTYPES[entry.dtype], entry.data_offsets
         if end - start != math.prod(entry.shape) * dtype.itemsize:
             raise StartupError(f"{key} in {path.name} has {end - start} bytes, which do not fit its shape and type")
+        if start == end and math.prod(filter(None, entry.shape)) > MOST_ELEMENTS:
+            raise StartupError(f"{key} in {path.name} has a shape that no tensor can have")
         stored[key] = handle(path, key, entry.shape, dtype, 8 + length + start, file_size=size)
     return stored
 
@@ -86,9 +89,9 @@ def _list_pickled(handle: Callable[..., Handle], path: Path, longest_header: int
 
 
 def _unpickle(path: Path, longest_header: int) -> dict[str, Tensor]:
-    if not zipfile.is_zipfile(path):
-        raise StartupError(f"{path} is cut short, or is not a file that torch.save has written since torch 1.6")
     try:
+        if not zipfile.is_zipfile(path):
+            raise StartupError(f"{path} is cut short, or is not a file that torch.save has written since torch 1.6")
         with zipfile.ZipFile(path) as archive:
             if any(each.file_size > longest_header for each in archive.infolist() if each.filename.endswith(".pkl")):
                 raise _too_long(path, longest_header)

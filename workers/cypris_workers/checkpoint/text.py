@@ -136,4 +136,5 @@ def end_tokens_in(config: dict[str, Any]) -> set[int]:
 
 
 def _ids(value: object) -> set[int]:
-    return {token for token in (value if isinstance(value, list) else [value]) if type(token) is int and token >= 0}
+    listed = value if isinstance(value, list) else [value]
+    return {token for token in listed if type(token) is int and 0 <= token < 2**31}

@@ -66,7 +66,8 @@ def _read_definition(path: Path) -> Tokenizer:
 def _is_complete(tokenizer: Tokenizer, folder: Path, settings: Settings) -> bool:
     listed = [*read_json(folder / "added_tokens.json", required=False), *named_tokens(settings).values()]
     for key in ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"):
-        tokens = settings.get(key, [])
+        if not isinstance(tokens := settings.get(key) or [], dict | list):
+            raise StartupError(f"the {key} of the tokenizer's settings in {folder} is no list of tokens")
         listed += tokens.values() if isinstance(tokens, dict) else tokens
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     # Files from before 2024 put a space before every stretch of text, where transformers now follows `legacy`.
