@@ -26,11 +26,13 @@ ERRORS = {
     401: "The key is missing or wrong.",
     403: "The server has no --admin-key.",
     404: "There is no such model, adapter or response.",
+    408: "The body came too slowly.",
     409: "Another change is under way.",
     413: "The body is too large.",
     429: "The queue is full.",
+    431: "The headers are too large.",
     500: "The request failed in the server.",
-    503: "No engine serves a model.",
+    503: "No engine serves a model, or this frontend is about to stop.",
 }
 _RETRY = {"headers": {"Retry-After": {"description": "In seconds.", "schema": {"type": "integer"}}}}
 _STREAM = (
@@ -65,8 +67,8 @@ def routes_of(app: FastAPI) -> list[tuple[str, str]]:
 
 
 def _describe(key: str, operation: Operation, tag: str, is_public: bool) -> Json:
-    statuses = {500, 503} if is_public else {400, 401, 404, 413, 500, 503}
-    statuses |= {403, 409} if tag == ADMIN else {429} if operation.body else set()
+    statuses = {431, 500, 503} | (set() if is_public else {400, 401, 404, 413})
+    statuses |= ({403, 409} if tag == ADMIN else set()) | ({408, 429} if operation.example else set())
     described = {
         "operationId": "_".join(re.findall(r"[a-z0-9]+", key.lower())),
         "summary": operation.summary + (" (with the admin key)" if tag == ADMIN else ""),
