@@ -2,10 +2,9 @@
 # torch's wheel brings the CUDA libraries, and the container runtime brings the driver.
 FROM python:3.11.13-slim-bookworm
 
-# Triton compiles its launchers, and Cypris its CPU kernels, when the engine first starts. tini reaps the workers of a
-# core that was killed.
+# Triton compiles its launchers, and Cypris its CPU kernels, when the engine first starts.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev tini \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 
 # torch is most of the image, so it has a layer that a change of Cypris leaves alone.
@@ -31,5 +30,5 @@ ENV XDG_CACHE_HOME=/cache \
     CYPRIS_HOST=0.0.0.0
 
 EXPOSE 2242 5555
-ENTRYPOINT ["tini", "--", "cypris"]
+ENTRYPOINT ["cypris"]
 CMD ["--help"]

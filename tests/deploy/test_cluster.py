@@ -1,29 +1,19 @@
 """`make cluster` and `make down`, as a user runs them."""
 
-import contextlib
-import json
-import os
 import re
 import socket
 import stat
-import subprocess
-import sys
-import urllib.parse
-import urllib.request
-from pathlib import Path
 
 import openai
-import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from deploy.cluster.state import Cluster, Folders
-from tests.deploy.tools import ROOT, alert_rules, dashboard, dashboard_targets
+from deploy.cluster.state import Cluster
+from tests.deploy.stack import FRONTENDS, stack_of
+from tests.deploy.tools import alert_rules, dashboard, dashboard_targets
 from tests.support.models import write_tiny_model
-from tests.support.server import ENDLESS, OWN_VARIABLES, eventually, free_port, is_alive, listening_hosts
+from tests.support.server import ENDLESS, eventually, is_alive, listening_hosts
 
 pytestmark = pytest.mark.cluster
-FRONTENDS = ["frontend-1", "frontend-2", "frontend-3"]
 
 
 @pytest.fixture(scope="module")
@@ -32,76 +22,8 @@ def tiny(tmp_path_factory):
     return folder
 
 
-class Stack:
-    def __init__(self, folder, model, args=""):
-        self.folders, self.port = Folders(folder), free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self._variables = {"CLUSTER_FOLDER": folder, "MODEL": model, "PORT": self.port, "ARGS": f"--device cpu {args}"}
-        self._mark = str(folder)
-
-    def make(self, target, status=0, **changes):
-        variables = self._variables | changes | {"BIN": Path(sys.executable).parent, "INSTALLED": "Makefile"}
-        theirs = (*OWN_VARIABLES, "MAKE")
-        result = subprocess.run(
-            ["make", "--old-file=Makefile", target, *(f"{name}={value}" for name, value in variables.items())],
-            cwd=ROOT,
-            env={name: value for name, value in os.environ.items() if not name.startswith(theirs)}
-            | {"STACK": self._mark, "OMP_NUM_THREADS": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        assert result.returncode == status and "Traceback" not in result.stdout, result.stdout
-        return result.stdout
-
-    def services(self):
-        return {each.name: psutil.Process(each.processes[0].pid) for each in Cluster.read(self.folders).services}
-
-    def tree(self):
-        return [each for top in self.services().values() for each in (top, *top.children(recursive=True))]
-
-    def assert_nothing_is_left(self, tree=()):
-        marked = [each for each in psutil.process_iter(["environ"]) if self._is_marked(each.info["environ"])]
-        assert not [each for each in (*tree, *marked) if is_alive(each)]
-        assert not self.folders.running.exists()
-
-    def _is_marked(self, environment):
-        return environment and environment.get("STACK") == self._mark
-
-    def samples(self):
-        families = text_string_to_metric_families(fetch(f"{self.url}/metrics"))
-        return [sample for family in families for sample in family.samples]
-
-    def running(self):
-        return sum(each.value for each in self.samples() if each.name == "cypris:num_requests_running")
-
-    def ask_prometheus(self, route, **fields):
-        url = f"{Cluster.read(self.folders).prometheus_url}/api/v1/{route}?{urllib.parse.urlencode(fields)}"
-        return json.loads(fetch(url))["data"]
-
-    def values(self, query):
-        return [float(each["value"][1]) for each in self.ask_prometheus("query", query=query)["result"]]
-
-    def served_by(self, request_id):
-        return [name for name in FRONTENDS if request_id in self.folders.log(name).read_text()]
-
-
-def fetch(url):
-    with urllib.request.urlopen(url, timeout=30) as response:
-        return response.read().decode()
-
-
-@contextlib.contextmanager
-def stack_of(*arguments):
-    stack = Stack(*arguments)
-    try:
-        yield stack
-    finally:
-        stack.make("down")
-
-
 def test_the_stack_from_start_to_end(tiny, tmp_path):
-    with stack_of(tmp_path, tiny, "--api-keys ours --served-model-name tiny") as stack:
+    with stack_of(tmp_path, tiny, "--api-keys ours --served-model-name tiny --drain-timeout 100") as stack:
         assert "No cluster is running" in stack.make("down")
         said, record = stack.make("cluster"), Cluster.read(stack.folders)
         assert all(str(each) in said for each in (stack.url, record.prometheus_url, stack.folders.logs))
@@ -109,9 +31,8 @@ def test_the_stack_from_start_to_end(tiny, tmp_path):
         _a_second_start_changes_nothing(stack)
         with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="ours", max_retries=0, timeout=120) as client:
             _streams_and_aborts(stack, client)
-            before = sum(each.value for each in stack.samples() if each.name == "cypris:generation_tokens_total")
-            tokens = _outlives_frontends(stack, client)
-        eventually(lambda: stack.values("sum(cypris:generation_tokens_total)") == [before + tokens], 60)
+            _counts_tokens_once(stack, client)
+            _outlives_frontends(stack, client)
         _prometheus_takes_every_query(stack)
 
         tree = stack.tree()
@@ -146,34 +67,52 @@ def _streams_and_aborts(stack, client):
         assert stream.response.headers["x-request-id"] == "mine-1"
         for _ in range(3):
             next(stream)
-        assert stack.running() == 1
-    eventually(lambda: stack.running() == 0)
+        assert stack.total("num_requests_running") == 1
+    eventually(lambda: stack.total("num_requests_running") == 0)
     with pytest.raises(openai.APITimeoutError):
         client.completions.create(**ask, timeout=0.5)
-    eventually(lambda: stack.running() == 0)
+    eventually(lambda: stack.total("num_requests_running") == 0)
+
+
+def _who_serves(stack, client):
+    """Nine requests of seven tokens."""
+    ask = {"model": "tiny", "prompt": "Hello", "max_tokens": 7, "extra_body": {"ignore_eos": True}}
+    replies = [client.completions.create(**ask) for _ in range(9)]
+    servers = [eventually(lambda reply=reply: stack.served_by(reply.id)) for reply in replies]
+    return {name for (name,) in servers}
+
+
+def _counts_tokens_once(stack, client):
+    before = stack.total("generation_tokens_total")
+    _who_serves(stack, client)
+    eventually(lambda: stack.values("sum(cypris:generation_tokens_total)") == [before + 9 * 7], 60)
 
 
 def _outlives_frontends(stack, client):
-    """Returns how many tokens it has asked for."""
-    replies = []
+    eventually(lambda: _who_serves(stack, client) == set(FRONTENDS))  # A scrape may take a frontend's turn.
+    services, ports = stack.services(), {name: stack.port_of(name) for name in FRONTENDS}
+    services["frontend-1"].kill()
+    eventually(lambda: not _listens(ports["frontend-1"]))
+    assert "frontend-1" not in _who_serves(stack, client)
 
-    def who_serves():
-        ask = {"model": "tiny", "prompt": "Hello", "max_tokens": 7, "extra_body": {"ignore_eos": True}}
-        replies.extend(new := [client.completions.create(**ask) for _ in range(9)])
-        return {name for reply in new for name in eventually(lambda reply=reply: stack.served_by(reply.id))}
+    ask = {"model": "tiny", "prompt": "Hello", "stream": True, "extra_body": ENDLESS}
+    streams = [client.completions.create(**ask) for _ in range(4)]  # Each of the two gets some.
+    services["frontend-2"].terminate()
+    eventually(lambda: not _listens(ports["frontend-2"]))
+    assert _who_serves(stack, client) == {"frontend-3"}
+    assert is_alive(services["frontend-2"]) and stack.total("num_requests_running") == 4
+    for stream in streams:
+        stream.close()
+    eventually(lambda: not is_alive(services["frontend-2"]))
 
-    eventually(lambda: who_serves() == set(FRONTENDS))  # A scrape may take a frontend's turn.
-    services = stack.services()
-    for name, end in (("frontend-1", psutil.Process.kill), ("frontend-2", psutil.Process.terminate)):
-        tree = [services[name], *services[name].children(recursive=True)]
-        end(services[name])
-        eventually(lambda tree=tree: not any(map(is_alive, tree)))
-        assert name not in who_serves()
     assert "Starting again: frontend-1, frontend-2." in stack.make("cluster")
     assert stack.services()["engine"] == services["engine"]
-    eventually(lambda: who_serves() == set(FRONTENDS))
-    assert all(len(stack.served_by(reply.id)) == 1 for reply in replies)
-    return 7 * len(replies)
+    eventually(lambda: _who_serves(stack, client) == set(FRONTENDS))
+
+
+def _listens(port):
+    with socket.socket() as caller:
+        return caller.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _prometheus_takes_every_query(stack):

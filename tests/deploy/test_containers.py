@@ -25,6 +25,7 @@ pytestmark = pytest.mark.cluster
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
 IMAGE, KEY = f"cypris:{__version__}", "k" * 32
 IMAGE_VARIABLES = dict(word.split("=") for word in re.search(r"^ENV (.*)", DOCKERFILE, re.MULTILINE)[1].split())
+EXIT_SECONDS = 2 * STOP_SECONDS
 PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 
 
@@ -88,7 +89,7 @@ def test_compose(cypris, tmp_path):
     engine, frontend = (cypris(services[n]["command"], services[n]["environment"]) for n in ("engine", "frontend"))
     for name, deployment in (("engine", engine), ("frontend", frontend)):
         assert services[name]["image"] == IMAGE
-        assert int(services[name]["stop_grace_period"][:-1]) > deployment.service.drain_timeout + STOP_SECONDS
+        assert int(services[name]["stop_grace_period"][:-1]) > deployment.service.drain_timeout + EXIT_SECONDS
     assert (link_of(engine), link_of(frontend)) == (("0.0.0.0", 5555), ("engine", 5555))
     assert_probes_itself(
         cypris, services["engine"]["healthcheck"]["test"][1:], services["engine"]["environment"], engine
@@ -147,7 +148,7 @@ def test_frontends_in_kubernetes(manifests, cypris):
     frontend = cypris(container["args"], variables_of(container))
     assert (frontend.http.host, frontend.http.port, frontend.http.api_keys) == ("0.0.0.0", port, (KEY,))
     assert link_of(frontend) == ("cypris-engines", behind(manifests, "cypris-engines")[3])
-    needed = stop_delay(container) + frontend.service.drain_timeout + STOP_SECONDS
+    needed = stop_delay(container) + frontend.service.drain_timeout + EXIT_SECONDS
     assert pod.spec["terminationGracePeriodSeconds"] > needed
     routes = {getattr(route, "path", None) for route in build_app(None, frontend.http).routes}
     assert {container[probe]["httpGet"]["path"] for probe in PROBES} <= routes & PUBLIC_PATHS
@@ -160,7 +161,7 @@ def test_engines_in_kubernetes(manifests, cypris):
     for probe in PROBES:
         assert_probes_itself(cypris, container[probe]["exec"]["command"], variables_of(container), engine)
 
-    needed = engine.service.drain_timeout + STOP_SECONDS
+    needed = engine.service.drain_timeout + EXIT_SECONDS
     others = [(pod, each) for pod in pods_of(manifests) for each in pod.spec["containers"] if "args" not in each]
     assert pod.spec["terminationGracePeriodSeconds"] > needed
     assert all(its.spec["terminationGracePeriodSeconds"] > stop_delay(each) > needed for its, each in others)

@@ -101,16 +101,20 @@ def test_thousands_of_open_streams_each_get_their_first_event(tmp_path):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**14), hard))
 
+    open_ones = []
+
     async def begin(reader, writer):
         await reader.readuntil(b"{}")
         writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n9\r\ndata: 1\n\n\r\n")
-        await reader.read()
-        writer.close()
+        open_ones.append(writer)
 
     async def scenario():
         async with balanced(tmp_path, begin) as post, asyncio.timeout(60):
             for _ in range(30):
                 for status, reader in await asyncio.gather(*(post() for _ in range(100))):
                     assert status == 200 and await reader.readuntil(b"data: 1\n\n")
+            assert len(open_ones) == 3000 and not any(writer.is_closing() for writer in open_ones)
+            for writer in open_ones:
+                writer.close()
 
     asyncio.run(scenario())

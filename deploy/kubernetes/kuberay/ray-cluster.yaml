@@ -17,7 +17,7 @@ spec:
         enableServiceLinks: false
         automountServiceAccountToken: false
         shareProcessNamespace: true  # Ray knows the engine by its process id.
-        terminationGracePeriodSeconds: 55
+        terminationGracePeriodSeconds: 60
         securityContext: &pod-security
           runAsNonRoot: true
           fsGroup: 10001
@@ -46,7 +46,7 @@ spec:
             lifecycle: &outlast-the-drain
               preStop:
                 exec:
-                  command: [sleep, "40"]
+                  command: [sleep, "45"]
             securityContext: &security
               allowPrivilegeEscalation: false
               capabilities: {drop: [ALL]}
@@ -112,7 +112,7 @@ spec:
         spec:
           enableServiceLinks: false
           automountServiceAccountToken: false
-          terminationGracePeriodSeconds: 55
+          terminationGracePeriodSeconds: 60
           securityContext: *pod-security
           tolerations:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
