@@ -18,6 +18,7 @@ LONGEST_STOP = 1024
 MOST_PHRASES = 1024
 LONGEST_PHRASE = 256
 LONGEST_GRAMMAR = 2**18
+LONGEST_SCHEMA_TEXT = 2**21  # It is decoded in one piece, which holds the GIL.
 MOST_OPTIONS = 2**16
 
 CONSTRAINT_FIELDS = (
@@ -35,7 +36,7 @@ Temperature = Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)]
 Stop = Annotated[str, Meta(max_length=LONGEST_STOP)]
 Phrases = Annotated[list[Annotated[str, Meta(max_length=LONGEST_PHRASE)]], Meta(max_length=MOST_PHRASES)]
 Order = Annotated[list[int | str], Meta(max_length=64)]
-Schema = dict[str, Any] | str
+Schema = dict[str, Any] | Annotated[str, Meta(max_length=LONGEST_SCHEMA_TEXT)]
 Source = Annotated[str, Meta(max_length=LONGEST_GRAMMAR)]
 Options = Annotated[list[str], Meta(max_length=MOST_OPTIONS)]
 Whitespace = Annotated[str, Meta(max_length=256)]

@@ -15,7 +15,7 @@ from cypris_proto.logs import FloodFilter, frames_of
 MOST_HEAD_BYTES = 2**16
 LINGER_SECONDS = 5.0
 POLLED_PATHS = {"/health", "/health/ready", "/health/live", "/metrics"}
-PLAIN_STATUSES = {408, 413, 429, 431, 503}  # Their messages quote nothing of the request. Others may quote a prompt.
+PLAIN_STATUSES = {408, 413, 429, 431, 500, 503}  # Their messages quote nothing of a request. Others may.
 
 log = logging.getLogger(__name__)
 log.addFilter(FloodFilter("status"))
@@ -46,6 +46,8 @@ class Tracing:
             await app(scope, exchange.receive, exchange.send)
         except Exception as error:
             await exchange.fail(error)
+        else:
+            exchange.end()
 
 
 class _Exchange:
@@ -68,6 +70,10 @@ class _Exchange:
             await self._linger(message)
             message = {"type": "http.response.body"}
         await self._send(message)
+
+    def end(self) -> None:
+        if self._status == 200 and (error := self._trace.error):  # It was a stream's last event.
+            log_refusal(self._trace, error.status, self._target())
 
     async def fail(self, error: Exception) -> None:
         """A reply that has begun is left unfinished, which closes its connection."""

@@ -7,6 +7,7 @@ import msgspec
 
 from cypris.errors import BadRequestError
 from cypris.images.pictures import Content, Picture, joined
+from cypris.text.template_process import MOST_CHARACTERS
 from cypris_proto.description import Abilities
 
 Message = dict[str, Any]
@@ -49,6 +50,14 @@ def plain_message(message: Message, where: str, abilities: Abilities = TEXT_ONLY
     elif calls := _calls(message):
         plain["tool_calls"] = calls
     return plain
+
+
+def check_arguments_size(messages: list[Message]) -> None:
+    """They are JSON within strings, which the limits on a body's shape do not see. More would not fit in a prompt."""
+    functions = (call.get("function") for message in messages for call in _given_calls(message))
+    given = (function.get("arguments") for function in functions if isinstance(function, dict))
+    if sum(len(text) for text in given if isinstance(text, str)) > MOST_CHARACTERS:
+        raise BadRequestError("messages", f"their calls' arguments are longer than the limit of {MOST_CHARACTERS}")
 
 
 def written_text(plain: Message) -> str:
@@ -143,10 +152,14 @@ def _read_part(part: Any, where: str, abilities: Abilities) -> tuple[bool, str |
     raise BadRequestError(where, f'this model takes only text parts{others}: {{"type": "text", "text": "..."}}')
 
 
-def _calls(message: Message) -> list[Message]:
+def _given_calls(message: Message) -> list[Message]:
     given = message.get("tool_calls") or [{"function": message.get("function_call")}]
+    return [call for call in given if isinstance(call, dict)] if isinstance(given, list) else []
+
+
+def _calls(message: Message) -> list[Message]:
     calls = []
-    for call in given if isinstance(given, list) else []:
+    for call in _given_calls(message):
         match call:
             case {"function": {"name": str(name)} as function}:
                 arguments = _arguments(function.get("arguments"))

@@ -10,7 +10,7 @@ from cypris.generation.lowering import lower, require_generation
 from cypris.images.loader import Result, Waiting
 from cypris.images.pictures import Picture
 from cypris.images.placing import Prompt
-from cypris.openai.messages import pictures_in, plain_message, with_pictures, written_text
+from cypris.openai.messages import check_arguments_size, pictures_in, plain_message, with_pictures, written_text
 from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody
 from cypris.openai.tools import read_tool_use
 from cypris.served_model import ServedModel
@@ -92,6 +92,7 @@ def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
 def chat_prompt(body: ChatBody | TokenizeBody, messages: list[dict[str, Any]], model: ServedModel) -> Prompt:
     if body.continue_final_message and body.add_generation_prompt:
         raise BadRequestError("continue_final_message", "it needs add_generation_prompt to be false, or left out")
+    check_arguments_size(messages)
     turns = [plain_message(message, f"messages[{at}]", model.abilities) for at, message in enumerate(messages)]
     variables = {"documents": body.documents, "add_generation_prompt": opens_a_turn(body)}
     variables |= model.chat.switches(body.enable_thinking, body.reasoning_effort) | body.chat_template_kwargs
