@@ -31,11 +31,13 @@ class PoolingParams:
     dimensions: int | None = None
     normalize: bool | None = None
     use_activation: bool | None = None
+    max_tokens_per_doc: int | None = None
     prompt_name: str | None = None
     add_special_tokens: bool | None = None
     truncate: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
+    cache_salt: str | None = None
 
 
 @dataclass(slots=True)
