@@ -266,6 +266,13 @@ def test_wrong_settings_for_the_processor_are_named(changes, words, qwen):
         open_loader(qwen.folder, mm_processor_kwargs=changes)
 
 
+def test_a_size_that_the_tower_fixes_cannot_be_changed(llava):
+    own = open_loader(llava.folder).abilities.images.image_processor
+    assert open_loader(llava.folder, mm_processor_kwargs={"size": own["size"]}).abilities.images.image_processor == own
+    with pytest.raises(StartupError, match="changes crop_size, which this model's tower fixes"):
+        open_loader(llava.folder, mm_processor_kwargs={"crop_size": {"height": 8, "width": 8}})
+
+
 def ask(engine, vlm, adapter=None):
     inputs = vlm.inputs("abab<image>abab abab", [draw()])
     tokens, pixels = inputs["input_ids"][0].tolist(), inputs["pixel_values"]

@@ -31,6 +31,9 @@ ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 SLACK = 32 * MIB  # Small tensors, and the allocator's rounding.
 KERNELS = 64 * MIB  # Those of torch that a card loads only for a tower.
 WARM_UP_FEATURES = 1024
+# Settings of image processors that must agree with the tower, unless its encoder calls them adjustable.
+SHAPES = {"size", "crop_size", "patch_size", "temporal_patch_size", "merge_size", "image_grid_pinpoints"}
+SHAPES |= {"image_seq_length", "image_feature_size", "num_img_tokens"}
 WAY_OUT = "--language-model-only serves the model without images"
 
 log = logging.getLogger(__name__)
@@ -118,6 +121,8 @@ def _adjusted(kind: type[Encoder], image_processor: Json, changes: Json) -> Json
             f"--mm-processor-kwargs has {some(unknown)}, which this model's image processor does not: "
             f"it has {', '.join(sorted(known))}"
         )
+    if fixed := [key for key in changes.keys() & SHAPES - {*kind.ADJUSTABLE} if changes[key] != image_processor[key]]:
+        raise StartupError(f"--mm-processor-kwargs changes {some(fixed)}, which this model's tower fixes")
     return kind.adjust(image_processor, changes)
 
 
