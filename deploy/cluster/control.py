@@ -1,7 +1,9 @@
 """Starts and stops a cluster's services."""
 
+import contextlib
 import http.client
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -18,6 +20,7 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def start(cluster: Cluster, services: list[Service], folders: Folders) -> None:
     """Returns when they serve, and meanwhile shows the engine's log. nginx and Prometheus wait for the model."""
+    _allow_many_files()
     folders.log("engine").touch()
     with folders.log("engine").open(errors="replace") as progress:
         progress.seek(0, os.SEEK_END)
@@ -30,6 +33,13 @@ def start(cluster: Cluster, services: list[Service], folders: Folders) -> None:
     for service in services:  # nginx's workers would outlive a master that is killed.
         service.processes = with_descendants(service.processes)
     cluster.write(folders)
+
+
+def _allow_many_files() -> None:
+    """If nginx may not have as many as it asks for, it keeps the soft limit, which is often 1024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _launch(service: Service, folders: Folders) -> None:
