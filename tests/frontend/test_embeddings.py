@@ -98,6 +98,18 @@ def test_texts_and_pairs_are_framed_and_cut_as_the_library_does(frame, side):
         assert prompt.is_cut == (theirs.special_tokens_mask.count(0) < len(" ".join(pair).split()))
 
 
+def test_the_checkpoint_says_which_end_is_cut_unless_the_request_does():
+    greeting = welcome(truncation_side="left", longest=3)
+    assert prompts(greeting, ["a b"])[0].tokens == [CLS, 4, SEP]
+    assert prompts(greeting, ["a b"], truncation_side="right")[0].tokens == [CLS, 3, SEP]
+
+
+def test_a_decoders_classifier_does_not_read_the_padding_token_at_the_end():
+    greeting = welcome("decoder", task="score", reads_last_token=True, unread_end=SEP)
+    (pair,) = prompts(greeting, ["b [SEP]"], ["[SEP] a"])
+    assert (pair.tokens, pair.pool.first, pair.is_cut) == ([SEP, 3, 4], 2, False)
+
+
 def test_the_checkpoints_prompts_and_lower_casing():
     named = {"prompts": {"query": "q ", "passage": "p p "}, "default_prompt": "passage"}
     greeting = welcome(**named, pools_prompt=False, lower_case=True)

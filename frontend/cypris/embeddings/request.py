@@ -1,11 +1,10 @@
 """What a client asks of a model that pools, in no dialect's words, and the limits on its size."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from cypris.errors import BadRequestError
 from cypris.served_model import ServedModel
-from cypris_proto.pooling import PoolingInterface
+from cypris_proto.pooling import PoolingInterface, Side
 
 MOST_INPUTS = 2**14
 MOST_VALUES = 2**24  # Over all of a request's vectors.
@@ -30,7 +29,7 @@ class PoolingRequest:
     add_special_tokens: bool = True
     truncate: bool | None = None  # None cuts text, and refuses token ids.
     longest: int | None = None  # Tokens, if fewer are wanted than the model takes.
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Side | None = None  # None follows the checkpoint.
     dimensions: int | None = None
     normalize: bool | None = None  # None follows the checkpoint.
     use_activation: bool = True

@@ -21,7 +21,7 @@ class PoolingBody(ModelBody, kw_only=True):
     prompt_name: str | None = None
     truncate: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] = 0  # -1 is the model's limit, and 0 is off.
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     user: Any = None  # A label of the client's own.
 

@@ -104,13 +104,17 @@ class Tokenizing:
             first, second = self._cut(first, kept[0]), self._cut(second, kept[1])
         if not (tokens := self._model.prompts.check_ids(field, before + first + between + second + after)):
             raise BadRequestError(field, "it has no tokens")
+        is_cut = len(tokens) - added < whole
+        while self._pooling.reads_last_token and len(tokens) > 1 and tokens[-1] == self._pooling.unread_end:
+            tokens.pop()
         last = len(tokens) - 1
         start = last if self._pooling.reads_last_token else min(self._unpooled * is_text, last)
-        pool = Pool(start, None if second_segment is None else len(before) + len(first) + second_segment)
-        return Prompt(tokens, pool, len(tokens) - added < whole)
+        boundary = None if second_segment is None else min(len(before) + len(first) + second_segment, len(tokens))
+        return Prompt(tokens, Pool(start, boundary), is_cut)
 
     def _cut(self, tokens: list[int], kept: int) -> list[int]:
-        return tokens[:kept] if self._request.truncation_side == "right" else tokens[len(tokens) - kept :]
+        side = self._request.truncation_side or self._pooling.truncation_side
+        return tokens[:kept] if side == "right" else tokens[len(tokens) - kept :]
 
 
 def _find_prompt(pooling: PoolingInterface, name: str | None) -> str:
