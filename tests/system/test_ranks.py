@@ -9,7 +9,7 @@ import pytest
 from tests.support.server import ENDLESS, Server, Service, assert_nothing_is_left, eventually, fault, listening_hosts
 
 TIMEOUT = 3
-IMPATIENT = ("--rank-timeout", TIMEOUT)
+IMPATIENT = ("--rank-timeout", TIMEOUT, "--max-restarts", 0)
 STOPPED = "its process is stopped"
 slow = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def test_slow_loading_and_idleness_are_no_stalls_but_a_frozen_rank_is(tiny):
         (engine,) = server.running("cypris_engine")
         wakings, seconds = engine.num_ctx_switches().voluntary, sum(workers[0].cpu_times()[:2])
         time.sleep(TIMEOUT + 1)
-        assert engine.num_ctx_switches().voluntary - wakings <= 3
+        assert engine.num_ctx_switches().voluntary - wakings <= 4 * (TIMEOUT + 1)  # A few for each heartbeat.
         assert sum(workers[0].cpu_times()[:2]) - seconds < 0.2
 
         stream = server.complete("Hi", stream=True, **ENDLESS)
@@ -85,7 +85,7 @@ def test_a_pipelines_open_requests_get_the_faulty_ranks_own_error(tiny, tmp_path
 
 @pytest.mark.parametrize("killed", ["cypris_engine", pytest.param("cypris", marks=slow)])
 def test_stopped_processes_do_not_outlive_a_killed_parent(tiny, killed):
-    with Service("run", tiny, "-tp", 2) as service:
+    with Service("run", tiny, "-tp", 2, "--max-restarts", 0) as service:
         service.wait_for("The context is")
         tree, parent = service.tree(), service.process if killed == "cypris" else service.running(killed)[0]
         for child in parent.children():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import sys
 
@@ -22,6 +23,7 @@ from tests.support.server import (
 )
 
 RAY = ("--distributed-executor-backend", "ray")
+ONCE = ("--max-restarts", 1)
 LOOPBACK = "127.0.0.1"
 NO_ROUTE_LOOKUP = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Else a driver replaces 127.0.0.1 by its outer address.
 NO_DNS = {"RES_OPTIONS": "attempts:0"}  # torch's store would ask for its peer's name.
@@ -71,6 +73,8 @@ def test_two_nodes_serve_like_one_rank_and_the_loss_of_one_is_named(tiny, one_ra
             3,
             "--rank-timeout",
             5,
+            "--max-restarts",
+            0,
             "--lora-modules",
             f"a={os.path.relpath(tmp_path / 'lora', tiny.parent)}",
         )
@@ -85,19 +89,25 @@ def test_two_nodes_serve_like_one_rank_and_the_loss_of_one_is_named(tiny, one_ra
         trigger.unlink()
         eventually(lambda: not workers())
 
-        with Server("run", tiny, "-tp", 2, "-pp", 2, *RAY, **driver, HF_TOKEN="from the driver") as server:
+        with Server("run", tiny, "-tp", 2, "-pp", 2, *RAY, *ONCE, **driver, HF_TOKEN="from the driver") as server:
             assert "ranks [0, 1] on node first, ranks [2, 3] on node second" in server.log
             assert server.wait_for("rank 3 +Loading weights")
             assert {worker.environ()["HF_TOKEN"] for worker in workers()} == {"from the driver"}
             assert listening_hosts(server.tree() + head.tree() + second.tree()) == {LOOPBACK}
             assert greedy(server) == one_ranks_tokens
 
+            workers()[-1].kill()
+            server.wait_for("The workers are back")
+            eventually(lambda: server.send("/health")[0] == 200)
+            assert greedy(server) == one_ranks_tokens and len(workers()) == 4
+
             tree, stream = server.tree() + workers() + second.tree(), server.complete("Hi", stream=True, **ENDLESS)
             for process in second.tree():
                 if process.name() == "raylet":
                     process.kill()
-            with pytest.raises(openai.APIError, match="node second"):
+            with pytest.raises(openai.APIError, match=r"the Ray cluster has .* Giving up"):
                 list(stream)
+            assert re.search("Restarting the workers: .*node second.*\n", server.log.partition("are back")[2])
             assert_nothing_is_left(server, tree)
             assert server.process.wait() == 1
 
@@ -110,6 +120,9 @@ def test_two_nodes_serve_like_one_rank_and_the_loss_of_one_is_named(tiny, one_ra
 @pytest.mark.slow
 def test_without_a_cluster_a_private_one_comes_and_goes(tiny, one_ranks_tokens):
     with Server("run", tiny, "-pp", 2, *RAY) as server:
+        server.running("cypris_workers")[0].kill()
+        server.wait_for("The workers are back")
+        eventually(lambda: server.send("/health")[0] == 200)
         tree = server.tree()
         assert "raylet" in {process.name() for process in tree}
         assert listening_hosts(tree) == {LOOPBACK}
