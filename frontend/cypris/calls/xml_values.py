@@ -7,6 +7,7 @@ Schema = dict[str, Any]
 
 OPENER, CLOSER = "<parameter=", "</parameter>"
 MOST_BRANCHES = 64
+LONGEST_REFERENCE = 1024  # That is followed, which each of many arguments may ask for.
 LONGEST_COUNTED = 128  # Counting more characters of bare text runs over a grammar's limits.
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Older templates write these.
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
@@ -20,7 +21,10 @@ def property_of(parameters: Schema, name: str) -> Any:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The schema as alternatives, with references followed and unions taken apart where that changes nothing."""
+    """The schema as alternatives, with references followed and unions taken apart where that changes nothing.
+
+    They are hardly more than the schema has written out, even if it refers to itself.
+    """
     found, pending = [], [schema]
     for _ in range(MOST_BRANCHES):
         if not pending:
@@ -30,9 +34,9 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         match one:
             case {"$ref": str(path)} if len(one) == 1 and (target := _follow(path, root)):
                 pending.append(target)
-            case {"anyOf": list(options)} if options and len(one) == 1:
+            case {"anyOf": list(options)} if options and len(one) == 1 and len(pending) < MOST_BRANCHES:
                 pending += options
-            case {"type": list(kinds)} if kinds:
+            case {"type": list(kinds)} if 0 < len(kinds) <= len(_TYPES) + 1:  # With null.
                 pending += [one | {"type": kind} for kind in kinds]
             case _:
                 found.append(one)
@@ -88,7 +92,7 @@ def _kinds(branch: Schema) -> list[str]:
 
 
 def _follow(path: str, root: Any) -> Any:
-    if not path.startswith("#/"):
+    if not path.startswith("#/") or len(path) > LONGEST_REFERENCE:
         return None
     for key in path.split("/")[1:]:
         root = root.get(key) if isinstance(root, dict) else None

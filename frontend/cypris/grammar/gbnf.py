@@ -102,11 +102,11 @@ def _translate(kind: str, text: str) -> str:
 
 
 def _set(text: str) -> str:
-    members, written = [], _CHARACTER.findall(text.removeprefix("^"))
-    while written:
-        length = 3 if len(written) > 2 and written[1] == "-" else 1
-        members.append("-".join(rf"\x{{{ord(_character(each)):x}}}" for each in written[:length:2]))
-        del written[:length]
+    members, written, at = [], _CHARACTER.findall(text.removeprefix("^")), 0
+    while at < len(written):
+        length = 3 if at + 2 < len(written) and written[at + 1] == "-" else 1
+        members.append("-".join(rf"\x{{{ord(_character(each)):x}}}" for each in written[at : at + length : 2]))
+        at += length
     return f"/[{'^' * text.startswith('^')}{''.join(members)}]/"
 
 
