@@ -29,13 +29,13 @@ class Link:
         self._dealer.send(msgspec.msgpack.encode(message))
 
     def hear(self, kind):
-        """The next message, apart from outputs that are not asked for."""
+        """The next message, apart from outputs and routine news that are not asked for."""
         while True:
             assert self._dealer.poll(1000 * START_SECONDS)
             message = msgspec.msgpack.decode(self._dealer.recv(), type=messages.ToFrontend)
             if isinstance(message, kind):
                 return message
-            assert isinstance(message, messages.Outputs | messages.Echo), message
+            assert isinstance(message, messages.Outputs | messages.Echo | messages.Identity | messages.Status), message
             if isinstance(message, messages.Echo):
                 self.send(message)
 

@@ -5,6 +5,7 @@ import logging
 
 from cypris.errors import EngineDownError
 from cypris.replicas.replica import Shift, merge_decrees
+from cypris_proto.adapters import Adapter
 from cypris_proto.engine_messages import Adopt, Decree
 
 BUSY_SECONDS = 1.0
@@ -28,6 +29,11 @@ class Decrees:
     def is_loading(self, shift: Shift, name: str) -> bool:
         adoption = self._adoption(shift, name)
         return bool(adoption and not adoption.done() and self._latest[name].path)
+
+    def will_serve(self, lost: Shift, adapter: Adapter) -> bool:
+        """Once its engine is back, and has caught up."""
+        name = adapter.source.name
+        return self._latest[name].path == adapter.source.path if self.is_behind(lost, name) else lost.serves(adapter)
 
     def spread(self, shifts: list[Shift]) -> list[asyncio.Task[str | None]]:
         """Brings those up to date, and gives up on all others. Returns the adoptions that it began."""

@@ -31,7 +31,9 @@ def marks_of(spec: TokenRequest, adapter_digest: str) -> Marks:
         return NO_MARKS
     rungs = [rung for rung in _LADDER if rung <= blocks]
     digests = _digests(spec, adapter_digest, sorted({*rungs, *range(max(1, blocks - RECENT), blocks + 1)}))
-    left = {rung for rung in rungs if rung.bit_count() == 1} | {rungs[-1], blocks, max(1, blocks - CHANGING)}
+    lasting = max(1, blocks - CHANGING)
+    left = {rung for rung in rungs if rung.bit_count() == 1}
+    left |= {max(rung for rung in rungs if rung <= lasting), lasting, blocks}
     return Marks([digests[end] for end in left], [(mark, end * BLOCK) for end, mark in reversed(digests.items())])
 
 

@@ -94,7 +94,6 @@ class Offer:
             shift.release_image(digest)
 
     def _is_coming(self, adapter: Adapter) -> bool:
-        name, decrees = adapter.source.name, self.decrees
-        lost = [shift for replica in self.awaited if (shift := replica.last_shift)]
-        had_it = any(shift.serves(adapter) and not decrees.is_behind(shift, name) for shift in lost)
-        return had_it or any(decrees.is_loading(shift, name) for shift in self.shifts)
+        if any(self.decrees.is_loading(shift, adapter.source.name) for shift in self.shifts):
+            return True
+        return any(each.last_shift and self.decrees.will_serve(each.last_shift, adapter) for each in self.awaited)
