@@ -291,6 +291,27 @@ for attempt in range(2):
     except EngineError as error:
         print("raised", attempt, error)
 """
-    with script(tiny, text, **fault(0, "run", "fail"), FAULT_AFTER=str(tmp_path / "now")) as service:
+    faults = fault(0, "run", "fail") | {"FAULT_AFTER": str(tmp_path / "now")}
+    with script(tiny, text, **faults, CYPRIS_MAX_RESTARTS="0") as service:
         service.wait_for("raised 0 .*the disk is on fire\nraised 1 .*the disk is on fire")
         assert eventually(lambda: service.process.poll() == 0)
+
+
+@pytest.mark.slow
+def test_a_call_outlives_its_worker_but_not_its_core(tiny, tmp_path):
+    text = """
+params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+before = llm.generate(["a", "b"], params)
+open(os.environ["FAULT_AFTER"], "w").close()
+after = llm.generate(["a", "b"], params)
+print("equal", [each.outputs[0].token_ids for each in before] == [each.outputs[0].token_ids for each in after])
+next(child for child in psutil.Process().children() if child.cmdline()[-1] == "cypris_engine").kill()
+try:
+    llm.generate("a")
+except EngineError as error:
+    print("raised", error)
+"""
+    files = {"FAULT_AFTER": str(tmp_path / "now"), "FAULT_ONCE": str(tmp_path / "done")}
+    with script(tiny, text, **fault(0, "run", "crash"), **files, CYPRIS_DTYPE="float32") as service:
+        service.wait_for(r"(?s)killed by SIGSEGV.*equal True\n.*raised the engine was killed by SIGKILL")
+        assert_nothing_is_left(service, [])

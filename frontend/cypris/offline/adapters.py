@@ -143,11 +143,11 @@ class Adapters:
             is_full = len(engine.catalog.adapters) >= engine.most_adapters
             if not idle.users and (is_full or idle.source.name == source.name):
                 self._loads.remove(idle)
-                engine.run(engine.client.administer(UnloadAdapter(idle.source.kind, idle.name)))
+                engine.administer(UnloadAdapter(idle.source.kind, idle.name))
         taken = {*engine.catalog.names, *(load.name for load in self._loads)}
         names = itertools.chain([source.name], (f"{source.name}-{number}" for number in itertools.count(2)))
         self._loads.append(load := _Load(source, ids, next(name for name in names if name not in taken)))
-        done = engine.run(engine.client.administer(LoadAdapter(AdapterSource(source.kind, load.name, source.path))))
+        done = engine.administer(LoadAdapter(AdapterSource(source.kind, load.name, source.path)))
         if done.fault:
             self._loads.remove(load)
             raise ValueError(done.fault)

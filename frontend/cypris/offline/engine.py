@@ -12,9 +12,10 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from cypris.engine_client import EngineClient
+from cypris.engine_client import Change, EngineClient
 from cypris.errors import EngineDownError
 from cypris_proto.config import EngineConfig, LogConfig, ModelConfig, ParallelConfig
+from cypris_proto.engine_messages import AdminDone
 from cypris_proto.launch import EngineLaunch
 from cypris_proto.process import STOP_SECONDS, Child, stop_children
 from cypris_proto.zmq_link import remove_temporary_folder, temporary_endpoint
@@ -22,6 +23,7 @@ from cypris_proto.zmq_link import remove_temporary_folder, temporary_endpoint
 Result = TypeVar("Result")
 
 TICK_SECONDS = 0.1
+RECOVERY_SECONDS = 10**6  # The wait ends by itself, when the core gives up or dies.
 
 _children: weakref.WeakSet[Child] = weakref.WeakSet()
 
@@ -43,7 +45,7 @@ class LocalEngine:
         """Returns when the model is ready. Workers that die are started again, but the core is not."""
         self.rows, self.most_adapters = engine.max_num_seqs, engine.adapters.max_cpu_loras
         self._owner, self._endpoint = os.getpid(), temporary_endpoint()
-        self.client = EngineClient([self._endpoint], media_domains)
+        self.client = EngineClient([self._endpoint], media_domains, RECOVERY_SECONDS)
         self._loop, self._closing = asyncio.SelectorEventLoop(), asyncio.Event()
         self._end: concurrent.futures.Future[str] = concurrent.futures.Future()  # Its cause, once all is cleaned up.
         launch = EngineLaunch(logs, model, engine, parallel, self._endpoint, most_restarts=most_restarts)
@@ -77,6 +79,9 @@ class LocalEngine:
             self.close()
         raise EngineError(self._end.result())
 
+    def administer(self, change: Change) -> AdminDone:
+        return self.run(self._once_served(change))
+
     def require_alive(self) -> None:
         if os.getpid() != self._owner:
             raise EngineError("the engine belongs to the process that started it, and this is a fork of that one")
@@ -97,6 +102,11 @@ class LocalEngine:
         except RuntimeError:  # The loop has closed.
             work.close()
             return None
+
+    async def _once_served(self, change: Change) -> AdminDone:
+        while not self.client.serving_engines:  # Its workers are starting again.
+            await asyncio.sleep(TICK_SECONDS)
+        return await self.client.administer(change)
 
     async def _meet(self) -> None:
         await self.client.welcomed.wait()
