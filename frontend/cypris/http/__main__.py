@@ -130,6 +130,7 @@ def _allow_many_files() -> None:
 
 def main(launch: FrontendLaunch, parent: Parent) -> None:
     _allow_many_files()
+    gc.set_threshold(20_000, 20, 20)  # Open requests are many objects and hardly any cycles.
     replies.log.disabled = launch.http.disable_log_requests
     uvloop.run(_serve(launch, parent))
 
