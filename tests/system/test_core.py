@@ -149,3 +149,13 @@ def test_a_switch_outlasts_the_core_and_a_drain_finishes_what_is_open(tiny, tmp_
         link.send(messages.Abort([request], "stop"))
         link.hear(Goodbye)
         assert (len(link.tokens(last)), engine.end(), engine.child.has_served) == (200, 0, True)
+
+
+def test_a_core_names_the_suspect_that_then_kills_it(tiny, tmp_path, set_variables):
+    set_variables(**poison("core", 77))
+    with BareEngine(launch_of(tiny, tmp_path)) as engine:
+        link = engine.link()
+        link.hear(Welcome)
+        guilty = link.submit([5, 77], trial=2)
+        assert link.hear(OnTrial).id == guilty
+        assert (engine.end(), engine.child.gave_up) == (-signal.SIGSEGV, False)
