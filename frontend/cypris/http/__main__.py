@@ -10,7 +10,7 @@ import socket
 
 import uvicorn
 import uvloop
-from starlette.types import ASGIApp
+from fastapi import FastAPI
 
 from cypris.embeddings.request import longest_input
 from cypris.engine_client import EngineClient
@@ -70,7 +70,7 @@ async def _await_engines(launch: FrontendLaunch, engine: EngineClient) -> None:
             await asyncio.sleep(0.05)
 
 
-def _uvicorn_config(app: ASGIApp, http: HttpConfig) -> uvicorn.Config:
+def _uvicorn_config(app: FastAPI, http: HttpConfig) -> uvicorn.Config:
     root_path = f"/{http.root_path.strip('/')}".rstrip("/")
     config = uvicorn.Config(
         EitherPrefix(app) if root_path else app,
