@@ -10,7 +10,7 @@ import uvloop
 
 from cypris.errors import EngineDownError, OverloadedError
 from cypris.http import body as bodies
-from cypris.http import room
+from cypris.http import gate, room
 from cypris.http.app import WORK_PATHS
 from cypris.http.openapi.document import routes_of
 from cypris_proto import engine_messages as messages
@@ -111,27 +111,31 @@ async def test_the_sdks_know_overload_and_absence(site, monkeypatch):
 @serving()
 async def test_the_room_for_requests_being_read_is_bounded_and_comes_back(site, monkeypatch):
     monkeypatch.setattr(room, "ROOM_BYTES", 8 * room.LEAST_SHARE)
+    space = room.Room()
+    monkeypatch.setattr(gate, "Room", lambda: space)
 
-    async def answers(status, padding=0):
-        while (await site.call("/tokenize", b'{"prompt": "a"}' + b" " * padding)).status != status:
-            await asyncio.sleep(0.005)
+    async def status(padding=0):
+        return (await site.call("/tokenize", b'{"prompt": "a"}' + b" " * padding)).status
 
     async def unfinished(size):
-        return await site.open("/v1/completions", b" " * size, {"content-length": size + 1})
+        taken = space.taken
+        client = await site.open("/v1/completions", b" " * size, {"content-length": 2**20})
+        await until(lambda: space.taken == taken + max(size, room.LEAST_SHARE))
+        return client
 
     site.rig.script = []
     for _ in range(9):  # Those that wait for the engine take none.
         await site.open("/v1/completions", {"prompt": "Hi"})
         await site.rig.submitted.get()
     holders = [await unfinished(6 * room.LEAST_SHARE)]
-    await answers(429, room.LEAST_SHARE)
-    await answers(200)
+    assert (await status(room.LEAST_SHARE), await status()) == (429, 200)
+    await until(lambda: space.taken == 6 * room.LEAST_SHARE)
     holders += [await unfinished(1), await unfinished(1)]
-    await answers(429)
+    assert await status() == 429
     assert (await site.call("/api/extra/abort", {})).status == (await site.call("/health")).status == 200
     for holder in holders:
         holder.writer.close()
-    await answers(200, 6 * room.LEAST_SHARE - 100)
+    await until(lambda: space.taken == 0)
 
 
 @serving()

@@ -1,6 +1,7 @@
 """The stated limits on a request's size, on every route that they apply to."""
 
 import asyncio
+import gc
 import json
 import random
 import time
@@ -14,6 +15,7 @@ from cypris.http import shape
 from cypris.http.app import WORK_PATHS
 from cypris.http.body import MOST_BODY_BYTES
 from cypris.http.openapi.document import routes_of
+from cypris.http.tracing import MOST_HEAD_BYTES
 from tests.support.served_app import generating_bodies, serving
 
 BODIES = generating_bodies()
@@ -84,12 +86,9 @@ async def test_a_client_that_sends_all_before_it_reads_gets_its_refusal(site, ch
 @serving()
 async def test_an_endless_head_or_trailer_is_cut_off(site, start):
     (client := await site.connect()).writer.write(start)
-    answer = asyncio.create_task(client.reply())
-    for _ in range(64):
-        client.writer.write(b"a" * 2**13)
-        if (await asyncio.wait([answer], timeout=0.005))[0]:
-            break
-    assert (await answer).status == 431
+    assert (await site.call("/health")).status == 200  # By now the server has read the start.
+    client.writer.write(b"a" * (MOST_HEAD_BYTES + 1))
+    assert (await client.reply()).status == 431
 
 
 @serving()
@@ -125,6 +124,7 @@ HUGE = {
     "a million messages": (CHAT, lambda: {"messages": [{"role": "u"}] * 10**6}),
     "five million lists": (CHAT, lambda: {"messages": [TURN], "unknown": [[]] * 5_000_000}),
     "the same in a string": (CHAT, lambda: with_arguments('{"a":[' + "[]," * 5_000_000 + "[]]}")),
+    "numbers in a message": (CHAT, lambda: {"messages": [TURN | {"unknown": [0.1] * 4_000_000}]}),
     "tools": (CHAT, lambda: with_tools(1024, 50)),
 }
 
@@ -132,9 +132,11 @@ HUGE = {
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", HUGE)
 @serving()
-async def test_a_huge_prompt_does_not_stall_the_loop(site, kind):
+async def test_a_huge_prompt_does_not_stall_the_loop(site, kind, request):
     """Time on the processor, unlike that on the clock, does not depend on what else the machine does."""
     path, make = HUGE[kind]
+    gc.freeze()  # As in a frontend's process.
+    request.addfinalizer(gc.unfreeze)
     client = await site.open(path, json.dumps(make(), separators=(",", ":")).encode())
     answer, longest = asyncio.create_task(client.reply()), 0.0
     while not answer.done():

@@ -112,7 +112,7 @@ def _read_whole(reply):
 
 
 def _read_stream(events):
-    *payloads, last = (event.removeprefix("data: ") for event in events.strip().split("\n\n"))
+    *payloads, last = (event.removeprefix("data: ") for event in events.split("\n\n") if event)
     assert last == "[DONE]"
     texts, tokens = {}, []
     for chunk in map(json.loads, payloads):

@@ -13,6 +13,7 @@ from cypris.generation.fields import ModelBody
 from cypris.http.body import body_limit, read_body
 from cypris.http.offload import INLINE_BYTES, Result, offload
 from cypris.http.replies import until_disconnect
+from cypris.http.room import SHARE
 from cypris.images.loader import Waiting
 
 Body = TypeVar("Body", bound=ModelBody)
@@ -37,6 +38,7 @@ async def answer_with_images(
     engine: EngineClient, request: Request, size: int, work: Callable[[], Result | Waiting[Result]]
 ) -> Result:
     """Like `offload`, for work that may stop to wait for images. If the client leaves, they are given up."""
+    request.scope[SHARE].grow(size)  # With a stored conversation, it is more than the body's.
     if not isinstance(outcome := await offload(size, work), Waiting):
         return outcome
     loading = asyncio.create_task(engine.images(outcome.model).load(outcome, partial(offload, size)))

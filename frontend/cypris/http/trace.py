@@ -1,7 +1,7 @@
 """What a request is called in its reply's headers and in the log."""
 
+import random
 import re
-import secrets
 from dataclasses import dataclass
 
 from starlette.types import Scope
@@ -11,6 +11,7 @@ from cypris.errors import ApiError
 ID_HEADER = "x-request-id"
 TRACE = "cypris.trace"
 
+_RANDOM = random.Random()  # An id is no secret, and `secrets` would give up the GIL for each request.
 _SANE_ID = re.compile(rb"[\w.:/=+@-]{1,128}")
 
 
@@ -22,7 +23,7 @@ class Trace:
 
     @classmethod
     def of_request(cls, sent_id: bytes = b"") -> "Trace":
-        return cls(sent_id.decode() if _SANE_ID.fullmatch(sent_id) else "", f"req-{secrets.token_hex(16)}")
+        return cls(sent_id.decode() if _SANE_ID.fullmatch(sent_id) else "", f"req-{_RANDOM.randbytes(16).hex()}")
 
     @property
     def id(self) -> str:

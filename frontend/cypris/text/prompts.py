@@ -3,6 +3,7 @@
 import copy
 import secrets
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, Self
 
 import tokenizers
@@ -19,6 +20,7 @@ from cypris_proto.description import TextInterface
 from cypris_proto.images import ImageInterface
 
 DEEPEST_NESTING = 64
+MOST_VALUES = 2**20  # They go to the template's process in one piece, and encoding that holds the GIL.
 
 Messages = list[dict[str, Any]]
 Adapter = Callable[[Messages, dict[str, Any]], tuple[Messages, dict[str, Any]]]
@@ -101,6 +103,7 @@ class PromptBuilder:
         images: list[Processed] = []
         if self._placer:
             messages = [self._placer.mark_message(message, images) for message in messages]
+        _check_values([messages, variables])
         # Templates look for thinking in the assistant's text, and a system prompt may teach a way to call by hand.
         tagged = ("assistant",) if variables.get("tools") else ("assistant", "system", "developer")
         messages = [self._disguised(message, keeps_tags=message["role"] in tagged) for message in messages]
@@ -141,7 +144,7 @@ class PromptBuilder:
         if keeps_tags:
             content = self._markers.disguise_special(message["content"])
             return self._disguised(message | {"content": ""}, keeps_tags=False) | {"content": content}
-        return _disguise_all(self._markers, message, 1)  # type: ignore[no-any-return]
+        return _disguise_all(self._markers, message)  # type: ignore[no-any-return]
 
     def _render_open(self, messages: Messages, variables: dict[str, Any]) -> str:
         """The space after the mark shows whether the template trims content."""
@@ -164,15 +167,22 @@ def _check_size(field: str, text: str) -> None:
         raise BadRequestError(field, f"{len(text)} characters are more than the limit of {MOST_CHARACTERS}")
 
 
-def _disguise_all(markers: Markers, value: Any, depth: int = 0, key: str = "") -> Any:
-    if depth > DEEPEST_NESTING:
-        raise BadRequestError("messages", f"values are nested more than {DEEPEST_NESTING} deep")
+def _check_values(level: list[Any]) -> None:
+    count = 0
+    for _ in range(DEEPEST_NESTING + 1):
+        inner = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)]
+        if (count := count + sum(map(len, inner))) > MOST_VALUES:
+            raise BadRequestError("messages", f"with the tools, they hold more than the limit of {MOST_VALUES} values")
+        if not (level := list(chain.from_iterable(inner))):
+            return
+    raise BadRequestError("messages", f"values are nested more than {DEEPEST_NESTING} deep")
+
+
+def _disguise_all(markers: Markers, value: Any, key: str = "") -> Any:
     if isinstance(value, list):
-        return [_disguise_all(markers, item, depth + 1) for item in value]
+        return [_disguise_all(markers, item) for item in value]
     if isinstance(value, dict):
-        return {
-            markers.disguise_name(name): _disguise_all(markers, one, depth + 1, name) for name, one in value.items()
-        }
+        return {markers.disguise_name(name): _disguise_all(markers, one, name) for name, one in value.items()}
     if isinstance(value, str):
         return markers.disguise_name(value) if key == "name" else markers.disguise(value)
     return value
