@@ -147,6 +147,7 @@ async def test_an_image_stays_while_another_generation_has_it(rig, _):
 async def test_a_restarted_engine_gets_the_images_again(rig, _):
     call, request = await left_open(rig, RED, BLUE)
     await rig.tell(messages.Restarting("a worker died"))
+    await rig.tell()
     assert not rig.held
     rig.script = encode(TEXT, "ok</s>")
     await rig.tell(WELCOME)
@@ -230,6 +231,25 @@ async def test_remote_images_equal_their_data_urls(rig, monkeypatch):
         monkeypatch.setattr(loader.AllowedHosts, "__bool__", lambda _: False)
         body = {"input": asking([{"type": "input_image", "image_url": url}])}
         assert "input[0].content[0]: remote images are off" in await refusal(rig, "/v1/responses", body)
+
+
+@with_frontend
+async def test_only_so_many_requests_have_remote_files_in_memory(rig, monkeypatch):
+    asked, release = asyncio.Queue(), asyncio.Event()
+
+    async def answer(request):
+        asked.put_nowait(request.path)
+        await release.wait()
+        return web.Response(body=saved(RED))
+
+    monkeypatch.setattr(rig.client.images(rig.client.require_model()), "_fetched", asyncio.Semaphore(1))
+    async with mock_host(answer) as port:
+        body = {"messages": asking([{"type": "image_url", "image_url": f"http://127.0.0.1:{port}/red"}])}
+        calls = asyncio.gather(rig.call(CHAT, body), rig.call(CHAT, body))
+        await asked.get()
+        assert await digests(rig, BLUE) and asked.empty()
+        release.set()
+        assert [status for status, _ in await calls] == [200, 200]
 
 
 @with_frontend

@@ -1,8 +1,9 @@
 """Takes a request's images from their sources to the work that needs them, with a bounded amount in memory."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ Later = TypeVar("Later")
 MOST_REQUEST_BYTES = 2**30  # Of one request's processed images.
 PROCESSES = min(max(len(os.sched_getaffinity(0)) // 2, 2), 8)
 MOST_LOADING = PROCESSES + 2  # Requests.
+MOST_FETCHED = 32  # Requests whose remote files are in memory.
 
 _POOL = ThreadPoolExecutor(PROCESSES)
 
@@ -45,12 +47,11 @@ class ImageLoader:
     def __init__(self, interface: ImageInterface, allowed: AllowedHosts, release: Callable[[bytes], None]) -> None:
         self.holds = Holds(release)
         self._allowed, self._processing = allowed, Processing(interface, PROCESSES)
-        self._turns = asyncio.Semaphore(MOST_LOADING)
+        self._turns, self._fetched = asyncio.Semaphore(MOST_LOADING), asyncio.Semaphore(MOST_FETCHED)
 
     async def load(self, waiting: Waiting[Result], run: Callable[[Callable[[], Result]], Awaitable[Result]]) -> Result:
         """A generation that the work makes is to start at once, since only then do its images count as held."""
-        await self._fetch([picture for picture in waiting.pictures if picture.is_remote])
-        async with self._turns:
+        async with self._fetching([picture for picture in waiting.pictures if picture.is_remote]), self._turns:
             await self.holds.wait_for_room()
             try:
                 await self._process(waiting.pictures, waiting.salt)
@@ -63,14 +64,18 @@ class ImageLoader:
         self.holds.close(reason)
         self._processing.close()
 
-    async def _fetch(self, remote: list[Picture]) -> None:
+    @contextlib.asynccontextmanager
+    async def _fetching(self, remote: list[Picture]) -> AsyncIterator[None]:
         if not remote:
+            yield
             return
         if not self._allowed:
             problem = "remote images are off: send a data URL, or allow its host with --allowed-media-domains"
             raise BadRequestError(remote[0].where, problem)
         fetch_all = await asyncio.to_thread(_import_fetcher)
-        await fetch_all(remote, self._allowed)
+        async with self._fetched:
+            await fetch_all(remote, self._allowed)
+            yield
 
     async def _process(self, pictures: list[Picture], salt: str) -> None:
         process, sizes = partial(self._processing.process, salt=salt), dict[bytes, int]()
