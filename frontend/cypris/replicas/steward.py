@@ -84,7 +84,7 @@ class Steward:
         self._fleet.hang_up(reason)
 
     async def _welcome(self, replica: Replica, welcome: messages.Welcome) -> None:
-        offer, was_down, was_away = self._offer, not self._offer.usable, not replica.vacancy
+        offer, was_down, is_news = self._offer, not self._offer.usable, self.welcomed.is_set() and not replica.vacancy
         if replica.shift:
             self._lose(replica, "the model is being replaced", crashed=False)
         replica.shift = shift = Shift(replica, welcome)
@@ -93,7 +93,7 @@ class Steward:
         await self._choose_model()
         if offer.catalog and not offer.is_ours(shift):
             log.warning("Engine %s is not used: it has another model, %s.", replica.name, welcome.model_source)
-        elif self.welcomed.is_set() and was_away:
+        elif is_news:
             log.info("The engine is back." if was_down else f"Engine {replica.name} has joined.")
         self.welcomed.set()
 
