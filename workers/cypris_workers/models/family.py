@@ -23,7 +23,8 @@ from cypris_workers.layers.rotary import Rotary, parse_rotary
 from cypris_workers.models.causal_lm import CausalLM, Ends, Layer, Model, PreNormLayer
 from cypris_workers.models.config import DecoderConfig, check_heads
 
-Size = Annotated[int, Meta(ge=1)]
+Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Depth = Annotated[int, Meta(ge=1, le=1024)]  # Layers, which are built one by one.
 Amount = Annotated[float, Meta(gt=0)]
 Names = tuple[str, ...]
 
@@ -48,7 +49,7 @@ class Native(Struct, kw_only=True):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Size
+    num_hidden_layers: Depth
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None

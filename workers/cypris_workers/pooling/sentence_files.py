@@ -1,6 +1,5 @@
 """Reads the files in which sentence-transformers keeps a model's settings, as its releases 1 to 6 write them."""
 
-import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,13 +12,13 @@ from cypris_proto.errors import StartupError
 from cypris_proto.pooling import ScoreActivation
 from cypris_proto.text_files import read_text
 from cypris_workers.checkpoint.base import Weights
-from cypris_workers.checkpoint.files import Repository
+from cypris_workers.checkpoint.files import Repository, parse_json
 from cypris_workers.checkpoint.tensor_files import list_tensors
 from cypris_workers.pooling.head import ACTIVATIONS
 from cypris_workers.pooling.recipe import Dense, Mode, Normalize, Recipe, Stage, Truncate
 
 Contents = TypeVar("Contents")
-Size = Annotated[int, Meta(ge=1)]
+Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 MODULES, GENERAL = "modules.json", "config_sentence_transformers.json"
 OLD_MODES: dict[str, Mode] = {  # In the order in which they are joined.
@@ -38,7 +37,7 @@ UNFOLLOWED += ["config_args", "config_kwargs", "tokenizer_args", "processor_kwar
 
 class _Module(Struct):
     type: str
-    path: Annotated[str, Meta(pattern=r"^(\w[\w.-]*)?$")] = ""
+    path: Annotated[str, Meta(pattern=r"^(\w[\w.-]*)?$", max_length=63)] = ""
 
     @property
     def kind(self) -> str:
@@ -167,7 +166,7 @@ class SentenceFiles:
         path = self._folder / name if self._folder else None
         try:
             text = read_text(path) if path and (required or path.exists()) else "{}"
-            return msgspec.convert(json.loads(text), kind)
+            return msgspec.convert(parse_json(text), kind)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise StartupError(f"cannot follow {path}: {error}") from None
 
