@@ -16,7 +16,9 @@ from cypris.grammar import texts
 from cypris.http.body import decode_fields
 from cypris.images.decoding import UnreadableError, file_of
 from cypris.kobold.requests import kobold_request
+from cypris.offline.batch.ledger import Ledger, Line
 from cypris.offline.batch.lines import Envelope, numbered_lines
+from cypris.offline.batch.results import Results, failure, result_id, success
 from cypris.openai.intake import read_fields
 from cypris.openai.requests import chat_request, completion_request
 from cypris.openai.schema import ChatBody, CompletionBody
@@ -28,6 +30,7 @@ from cypris.translation.chat import Chat as Translation
 from cypris_engine.admission import find_fault
 from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import TokenRequest
+from cypris_proto.errors import StartupError
 from tests.fuzz import samples
 from tests.fuzz.mutation import UNUSUAL, VALUES, damaged_bytes, damaged_text, damaged_tree, rounds, survives
 from tests.support.chats import Chat
@@ -163,6 +166,20 @@ def test_batch_files():
                     envelope = Envelope(line)
                     read += bool(envelope.custom_id().encode() and envelope.request())
     assert read > 20
+
+
+def test_the_results_of_an_earlier_batch(tmp_path):
+    first, second = (Line(number, result_id("model", b"%d" % number), str(number)) for number in (1, 2))
+    file, resumed = b"%b\n%b\n" % (success(first, {"id": "a"}), failure(second, BadRequestError("n", "no"))), 0
+    for rng in rounds(100):
+        (path := tmp_path / "results").write_bytes(contents := damaged_bytes(rng, file))
+        with survives(contents, StartupError), contextlib.closing(Ledger()) as ledger:
+            for line in (first, second):
+                ledger.add(line, b"", refused=False)
+            with contextlib.closing(Results(str(path), ledger, tmp_path.stat())) as results:
+                results.recall(with_errors=True)
+                resumed += 1
+    assert resumed > 3
 
 
 def test_data_urls():
