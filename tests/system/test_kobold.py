@@ -82,7 +82,7 @@ def open_stream(server, body):
 
 
 def events(stream):
-    *blocks, rest = stream.read().decode().split("\n\n")
+    *blocks, rest = stream.read().decode().lstrip("\n").split("\n\n")  # It may have been pinged while it waited.
     assert rest == ""
     return [json.loads(re.fullmatch(r"event: message\ndata: (.*)", block)[1]) for block in blocks]
 
