@@ -8,7 +8,7 @@ import json
 import os
 import select
 from pathlib import Path
-from typing import Any
+from typing import Any, Required, TypedDict
 
 import msgspec
 from msgspec.structs import replace
@@ -37,6 +37,15 @@ LARGEST_TEMPLATE = 2**20
 MOST_SECONDS = 300
 # Not used in serving: prompts get their first token from `bos_id`, and are never cut or padded.
 IDLE_PARTS = ("post_processor", "truncation", "padding")
+
+
+class _Added(TypedDict, total=False):
+    content: Required[str]
+    single_word: bool
+    lstrip: bool
+    rstrip: bool
+    normalized: bool
+    special: bool
 
 
 class BaseText(msgspec.Struct, frozen=True):
@@ -144,11 +153,15 @@ def _read_tokenizer(base: BaseText, repository: Repository, folder: Path) -> tup
 def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: Settings) -> None:
     """For an adapter that lists its new tokens, and leaves the vocabulary to the base."""
     plain = read_json(folder / "added_tokens.json", required=False)
-    listed = {token: {"content": text} for text, token in plain.items()}
-    listed |= {int(token): entry for token, entry in settings.get("added_tokens_decoder", {}).items()}
+    try:
+        ids = msgspec.convert(plain, dict[str, int])
+        described = msgspec.convert(settings.get("added_tokens_decoder", {}), dict[int, _Added], str_keys=True)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"its list of added tokens is not valid: {error}") from None
+    listed = {token: _Added(content=text) for text, token in ids.items()} | described
     for token, entry in sorted(listed.items()):
         if tokenizer.token_to_id(text := entry["content"]) is None:
-            tokenizer.add_tokens([AddedToken(text, **{key: entry[key] for key in entry.keys() - {"content"}})])
+            tokenizer.add_tokens([AddedToken(**entry)])
         if tokenizer.token_to_id(text) != token:
             raise StartupError(f"it gives {text!r} the id {token}, which does not fit the base: add its tokenizer.json")
 
