@@ -14,6 +14,7 @@ from cypris.errors import BadRequestError
 from cypris_proto.byte_sizes import parse_size
 from cypris_proto.engine_messages import LoadModel
 from cypris_proto.errors import StartupError
+from cypris_proto.text_files import decode_text
 from tests.fuzz.mutation import UNUSUAL, VALUES, damaged_bytes, damaged_text, damaged_tree, rounds, survives
 
 OPTIONS = {"model": "./a", "max_model_len": "4K", "tensor-parallel-size": 2, "gpu_memory_utilization": 0.5}
@@ -41,7 +42,7 @@ def test_yaml_files():
     for rng in rounds(200):
         text = damaged_text(rng, rng.choice([SECTIONS, yaml.safe_dump(OPTIONS)]), YAML_WORDS)
         with survives(text, StartupError):
-            read += bool(ConfigFile("c.yaml", text, flags).values)
+            read += bool(ConfigFile("c.yaml", decode_text(text.encode(), "c.yaml"), flags).values)
     assert read > 10
 
 
@@ -71,6 +72,13 @@ def test_uploaded_forms():
         label = damaged_text(rng, content_type, words) if rng.random() < 0.2 else content_type
         taken += is_loadable(label.encode().decode("latin-1"), body)
     assert taken > 10
+
+
+@pytest.mark.parametrize("parameters", [b"name*=a; name*0=b", b'name="' + b";" * 10**6], ids=["mixed", "endless"])
+def test_parameters_that_the_library_cannot_take(parameters):
+    form = b"--e\r\nContent-Disposition: form-data; %b\r\n\r\nmodel: a\r\n--e--\r\n"
+    assert is_loadable("multipart/form-data; boundary=e", form % b'name="request"')
+    assert not is_loadable("multipart/form-data; boundary=e", form % parameters)
 
 
 def test_sizes():

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import email
+from email.policy import Compat32
 
 import msgspec
 
@@ -19,6 +20,16 @@ from cypris_proto.launch import LASTING_OPTIONS
 from cypris_proto.text_files import decode_text
 
 FORM_FIELDS = ("config_file", "request")  # The later one's keys win.
+LONGEST_HEADER = 2048
+
+
+class _ShortHeaders(Compat32):
+    """The time that a header's parameters take grows with the square of its length."""
+
+    def header_source_parse(self, sourcelines: list[str]) -> tuple[str, str]:
+        if sum(map(len, sourcelines)) > LONGEST_HEADER:
+            raise ValueError("a header is too long")
+        return super().header_source_parse(sourcelines)
 
 
 def read_upload(content_type: str, body: bytes) -> tuple[LoadModel, str]:
@@ -43,14 +54,15 @@ def read_upload(content_type: str, body: bytes) -> tuple[LoadModel, str]:
 
 
 def _form_files(content_type: str, body: bytes) -> dict[str, bytes]:
+    whole = f"Content-Type: {content_type}\r\n\r\n".encode("latin-1") + body
     try:
-        form = email.message_from_bytes(f"Content-Type: {content_type}\r\n\r\n".encode("latin-1") + body)
+        form = email.message_from_bytes(whole, policy=_ShortHeaders())
         parts = {part.get_param("name", header="content-disposition"): part for part in form.walk()}
-    except (RecursionError, ValueError):
+        contents = {name: parts[name].get_payload(decode=True) for name in FORM_FIELDS if name in parts}
+    except Exception:  # The library fails in many ways on malformed parameters.
         form = None
     if form is None or form.defects:
         raise BadRequestError(None, "the body is not a whole multipart form, with the boundary of its Content-Type")
-    contents = {name: parts[name].get_payload(decode=True) for name in FORM_FIELDS if name in parts}
     if not (files := {name: data for name, data in contents.items() if isinstance(data, bytes)}):
         raise BadRequestError("config_file", "it is required")
     return files
