@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container
+from typing import Any
 
 from fastapi import FastAPI, routing
 
@@ -62,7 +63,7 @@ def build_document(app: FastAPI, public_paths: Container[str]) -> Json:
 
 def routes_of(app: FastAPI) -> list[tuple[str, str]]:
     """Methods and paths. HEAD goes without saying."""
-    flatten = getattr(routing, "iter_route_contexts", list)  # Older releases keep included routes flat.
+    flatten: Any = getattr(routing, "iter_route_contexts", list)  # Older releases keep included routes flat.
     return [(method, route.path_format) for route in flatten(app.routes) for method in route.methods - {"HEAD"}]
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from cypris.http.replies import Json
 
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object", None: "null"}
+_TYPES: dict[Any, str] = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object", None: "null"}
 
 
 class Schema(dict[str, Any]):
