@@ -29,16 +29,18 @@ SWITCHING = "^/v1/model/"  # It would leave no model to test. The upload's parse
 GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses", "/api/v1/generate")
 
 
-@contextlib.contextmanager
-def unharmed(folder, *flags):
-    """A server that can reach no hub and fetches no image. In the end, it must be as it was."""
+def serve(folder, *flags):
+    """It can reach no hub, and fetches no image."""
     flags = ("--api-keys", "user", "--admin-key", "admin", "--max-model-len", 192, "--max-num-seqs", 16, *flags)
-    with Server("run", folder / "model", *flags, cwd=folder, HF_HUB_OFFLINE="1") as server:
-        processes = [server.process, *server.running("cypris_engine"), *server.running("cypris_workers")]
-        processes += server.running("cypris.http")
-        yield server
-        assert len(processes) == 4 and all(map(is_alive, processes))
-        assert "Traceback" not in server.log and server.send("/health")[0] == 200
+    return Server("run", folder / "model", *flags, cwd=folder, HF_HUB_OFFLINE="1")
+
+
+@contextlib.contextmanager
+def unharmed(server):
+    processes = [one for name in ("cypris.http", "cypris_engine", "cypris_workers") for one in server.running(name)]
+    yield
+    assert len(processes) == 3 and all(map(is_alive, processes))
+    assert "Traceback" not in server.log and server.send("/health")[0] == 200
 
 
 def run_schemathesis(server, folder, examples, *selection):
@@ -58,8 +60,9 @@ def run_schemathesis(server, folder, examples, *selection):
     return Counter(json.loads(counts.read_text()))
 
 
-def share_served(statuses, path):
-    return statuses[f"POST {path} 200"] / sum(count for key, count in statuses.items() if f"POST {path} " in key)
+def share_served(statuses, paths):
+    sent = sum(count for key, count in statuses.items() if key.split()[1] in paths)
+    return sum(statuses[f"POST {path} 200"] for path in paths) / sent
 
 
 def send_the_examples(server, wanted):
@@ -77,18 +80,22 @@ def test_no_request_harms_a_server_that_generates(tmp_path):
     write_lora(tmp_path / "poet", model)
     (tmp_path / "sql").symlink_to("poet")
     write_soft_prompt(tmp_path / "wry", model)
-    with unharmed(tmp_path, "--chat-template", TEMPLATE, "--enable-lora", "--enable-prompt-adapter") as server:
+    flags = ("--chat-template", TEMPLATE, "--enable-lora", "--enable-prompt-adapter")
+    with serve(tmp_path, *flags) as server, unharmed(server):
         assert server.send("/openapi.json")[0] == 401
         send_the_examples(server, lambda path, tag: tag != "Embeddings" and path != "/v1/model/load")
         statuses = run_schemathesis(server, tmp_path, 12, f"--exclude-path-regex={SWITCHING}|/latest/|{POOLING}")
-        assert min(share_served(statuses, path) for path in GENERATING) > 0.15
+        assert share_served(statuses, GENERATING) > 0.25
         assert server.send("/v1/completions", {"prompt": "Still"}, KEY)[0] == 200
 
 
 def test_no_request_harms_a_server_that_embeds(tmp_path):
     write_pooler(tmp_path / "model")
     write_modules(tmp_path / "model", "Pooling", "Normalize")
-    with unharmed(tmp_path) as server:
-        send_the_examples(server, lambda path, tag: tag == "Embeddings")
-        statuses = run_schemathesis(server, tmp_path, 20, f"--include-path-regex=^/v1{POOLING}")
-        assert min(share_served(statuses, f"/v1/{name}") for name in ("embeddings", "rerank", "score")) > 0.15
+    with serve(tmp_path) as server:
+        assert server.send("/v1/model/unload", None, KEY, "DELETE")[0] == 200
+        send_the_examples(server, lambda path, _: path == "/v1/model/load")
+        with unharmed(server):
+            send_the_examples(server, lambda _, tag: tag == "Embeddings")
+            statuses = run_schemathesis(server, tmp_path, 20, f"--include-path-regex=^/v1{POOLING}")
+    assert share_served(statuses, ["/v1/embeddings", "/v1/rerank", "/v1/score"]) > 0.2

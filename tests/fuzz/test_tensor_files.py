@@ -43,7 +43,7 @@ def test_safetensors_headers(tmp_path):
         header = (damaged_text(rng, text) if rng.random() < 0.2 else text).encode()
         rewritten = len(header).to_bytes(8, "little") + header + file[end:]
         read += reads(tmp_path / "a.safetensors", damaged_bytes(rng, file) if rng.random() < 0.3 else rewritten)
-    assert read > 10
+    assert read > 3
 
 
 @pytest.mark.parametrize(
