@@ -171,6 +171,9 @@ def test_a_response_whose_predecessor_went_meanwhile_keeps_the_whole_history():
     puts = []
 
     class Forgetful:
+        def new_id(self, after):
+            return "resp_2"
+
         async def read(self, response_id, part):
             return b'{"role":"user","content":"a"}\n'
 

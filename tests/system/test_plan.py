@@ -70,6 +70,7 @@ def test_qwen_72b_fits_100000_tokens_on_four_cards_of_24_gib(tmp_path):
     assert 4 * alone["weights"] == sum(rank["weights"] for rank in whole["ranks"])
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_exits_with_1_and_its_remedies_work(tmp_path):
     write_config(tmp_path / "config.json", SHAPES["llama-8b"])
     flags = "--gpu-memory 20G --max-model-len 32768"

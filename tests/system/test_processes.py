@@ -55,6 +55,7 @@ def test_a_death_during_start_up_is_named(tiny, module):
         assert (service.process.wait(), "killed by SIGKILL" in service.log) == (1, True)
 
 
+@pytest.mark.slow
 def test_frontends_share_the_port_and_one_set_of_metrics_and_all_rest_when_idle(tiny):
     with Server("run", tiny, "--frontends", 2) as server:
         for paused in server.running("cypris.http"):
@@ -95,6 +96,7 @@ def test_a_frontend_apart_waits_for_its_engine_and_outlives_it(tiny, tmp_path):
             assert frontend.complete("Hi", seed=1).choices[0].text == text
 
 
+@pytest.mark.slow
 def test_over_tcp_only_frontends_with_the_key_are_served_and_a_dead_ones_requests_are_dropped(tiny):
     with Service("engine", tiny, "--engine", "tcp://127.0.0.1:*", CYPRIS_ENGINE_KEY=KEY) as engine:
         link = ("--engine", engine.wait_for(r"--engine (\S+)\n")[1])

@@ -22,6 +22,7 @@ def assert_ends_with(service, tree, cause):
     assert not re.search("Connection (reset|closed)", service.log)
 
 
+@pytest.mark.slow
 def test_slow_loading_and_idleness_are_no_stalls_but_a_frozen_rank_is(tiny):
     slow_rank = fault(1, "load_runner", "toil") | {"TOIL_SECONDS": str(TIMEOUT + 2)}
     with Server("run", tiny, "-tp", 2, *IMPATIENT, **slow_rank) as server:

@@ -49,7 +49,7 @@ def open_config(folder, **config):
         ({"model_type": "phi", "architectures": ["PhiForTokenClassification"]}, "such as PhiForCausalLM"),
         ({"model_type": "vit"}, "not a decoder"),
         ({"model_type": "bart"}, "has an encoder"),
-        ({"model_type": "bert"}, "bidirectional"),
+        ({"model_type": "ernie"}, "bidirectional"),
         ({"model_type": "bloom"}, "attention interface"),
         ({"model_type": "falcon", "alibi": True}, "attention interface|bias"),
         ({"model_type": "doge"}, "adds a bias"),

@@ -13,7 +13,8 @@ from cypris_workers.runner.grouping import group_layers
 
 
 def groupings(windows, stages, recurrent=None):
-    config = SimpleNamespace(windows=windows, recurrence=recurrent and Recurrence(recurrent, 8192, 16, 4))
+    recurrence = recurrent and Recurrence(recurrent, 8192, 16, 4)
+    config = SimpleNamespace(windows=windows, recurrence=recurrence, is_encoder=False)
     layers = stage_layers(len(windows), Peers(ParallelConfig(pipeline_parallel_size=stages), 0))
     return [group_layers(config, layers, stage) for stage in range(stages)]
 
