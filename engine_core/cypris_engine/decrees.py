@@ -20,7 +20,7 @@ class Decrees:
 
     def mint(self, kind: AdapterKind, name: str, path: str | None) -> Decree:
         """It beats all that were heard of, however the replicas' clocks differ."""
-        self._newest = max(time.time_ns(), self._newest + 1)
+        self._newest = min(max(time.time_ns(), self._newest + 1), 2**64 - 1)  # The most that a message holds.
         return Decree(self._newest, kind, name, path)
 
     def record(self, decree: Decree) -> None:

@@ -6,6 +6,7 @@ import zmq
 
 from cypris_engine.admission import find_fault, find_misuse
 from cypris_engine.core import Core
+from cypris_engine.decrees import Decrees
 from cypris_engine.frontends import Frontends
 from cypris_proto import engine_messages as messages
 from cypris_proto.adapters import AdapterSource
@@ -112,6 +113,12 @@ def test_the_core_goes_on(link):
             assert core.metrics.exposition() and rig.metrics.exposition()
             assert rig.tokens(bystander.id) == [next_token(PROMPT)]
             msgspec.msgpack.encode([message for _, message in rig.frontends.heard])
+
+
+def test_a_decree_after_the_greatest_stamp_can_still_be_sent():
+    decrees = Decrees()
+    assert decrees.is_news(messages.Decree(2**64 - 1, "lora", "a", None))
+    assert plain(decrees.mint("lora", "b", None))["stamp"] == 2**64 - 1
 
 
 @pytest.mark.slow
