@@ -47,7 +47,8 @@ def test_wrong_tensors_are_named(folder, changes, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architectures": ["T5Model"]}, "T5Model is not supported"),
+        ({"architectures": ["BertModel"]}, "BertModel is not supported"),
+        ({"architectures": ["LlamaEncoderModel"]}, "LlamaEncoderModel is not supported"),
         ({"hidden_size": ...}, "hidden_size"),
         ({"num_key_value_heads": 3}, "do not divide"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),

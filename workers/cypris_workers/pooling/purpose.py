@@ -1,6 +1,7 @@
 """Decides whether a model generates, pools or does both, from --task, its architecture and its files."""
 
 import logging
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -73,7 +74,12 @@ class _Choice:
     def _is_bare_decoder(self) -> bool:
         if self._type not in DECODER_TYPES:
             return False
-        if self._name.endswith(("Model", CLASSIFIER)) and not self._name.endswith("LMHeadModel"):
+        # Another class with this model_type, such as a LlamaEncoderModel, computes something else with its own code.
+        stem = self._type.removesuffix("_text").replace("_", "")
+        own = re.fullmatch(f"{stem}(?:text)?(?:(Model|{CLASSIFIER})|ForCausalLM|LMHeadModel)", self._name, re.I)
+        if self._name and not own:
+            return False
+        if own and own[1]:
             return True
         if not (self._files.exist and self._weights):
             return False
