@@ -82,3 +82,23 @@ def test_two_servers_share_the_card(model):
     with first, second, ThreadPoolExecutor(2) as pool:
         list(pool.map(load_fully, (first, second)))
         assert 0.85 * total < used_bytes() - before <= 0.9 * total
+
+
+def test_a_full_card_is_handed_on_after_a_crash_and_a_switch(model):
+    def context():
+        return server.send("/v1/models")[2]["data"][0]["max_model_len"]
+
+    with serve(model, *LENGTH, "--admin-key", "admin") as server:
+        before, admin = context(), {"x-api-key": "admin"}
+        for module in ("cypris_workers", "cypris_engine"):
+            fields = {"n": 8, "max_tokens": 4000, "ignore_eos": True, "stream_options": {"include_usage": True}}
+            stream = server.complete("Hi", stream=True, **fields)
+            next(stream)
+            server.running(module)[0].kill()
+            assert list(stream)[-1].usage.completion_tokens == 8 * 4000
+            assert context() == before
+        assert server.log.count("Restarting") == 2
+        assert server.send("/v1/model/unload", headers=admin, method="DELETE")[0] == 200
+        options = f"model: {model}\nmax_model_len: {LENGTH[1]}".encode()
+        assert server.send("/v1/model/load", options, admin, seconds=300)[0] == 200
+        assert context() == before and server.complete("Hi", ignore_eos=True).usage.completion_tokens == 16
