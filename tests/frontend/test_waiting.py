@@ -91,16 +91,17 @@ async def test_the_sdks_read_past_pings(site, impatient):
 
 
 @serving()
-async def test_a_stream_that_nobody_reads_holds_little_and_is_ended(site, impatient, caplog):
+async def test_a_stream_that_nobody_reads_holds_little_and_is_ended(site, impatient, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "cypris")
+    monkeypatch.setattr(connection, "SEND_SECONDS", 600)
     site.rig.script = []
     await site.open("/v1/completions", {"prompt": "Hi", "stream": True, "max_tokens": 30000})
-    request, (link,), most = await site.rig.submitted.get(), site.connections, 0
-    while site.connections:
-        most = max(most, link.transport.get_write_buffer_size())
+    request, (link,) = await site.rig.submitted.get(), site.connections
+    for _ in range(200):  # Their events make 0.7 MB.
         await site.rig.tell(messages.Outputs([messages.Output(request.id, ANSWER[:1] * 20)]))
         await asyncio.sleep(0.001)
-    assert 2**16 <= most < 2**18
+    assert 2**16 <= link.transport.get_write_buffer_size() < 2**18
+    monkeypatch.setattr(connection, "SEND_SECONDS", 0.2)
     await until(lambda: " cut short: 2 prompt tokens" in caplog.text)
     assert "A client has read nothing" in caplog.text
 
