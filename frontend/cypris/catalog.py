@@ -6,7 +6,7 @@ from functools import partial
 
 from cypris.errors import ApiError
 from cypris.postponing import wait_or_postpone
-from cypris.served_model import ServedModel
+from cypris.served_model import Limits, ServedModel
 from cypris_proto.adapters import Adapter
 from cypris_proto.engine_messages import Welcome
 
@@ -19,7 +19,7 @@ class Catalog:
     """The event loop changes it, and any thread reads it."""
 
     def __init__(self, welcome: Welcome) -> None:
-        self.base = ServedModel(welcome)
+        self.base, self._limits = ServedModel(welcome), Limits.least_of([welcome])
         self.adapters: dict[str, Adapter] = {}  # By name. It is replaced, never changed.
         self.takes_adapters = welcome.takes_adapters
         self._former: tuple[str, ...] = ()  # The names of the last that were unloaded.
@@ -35,11 +35,11 @@ class Catalog:
         self.adapters = adapters
         self._trim()
 
-    def set_context(self, max_model_len: int) -> None:
-        if max_model_len != self.base.max_model_len:
+    def set_limits(self, limits: Limits) -> None:
+        if limits != self._limits:
             with self._texts_lock:
-                self.base = self.base.with_context(max_model_len)
-                self._texts = {key: model.with_context(max_model_len) for key, model in self._texts.items()}
+                self.base, self._limits = self.base.with_limits(limits), limits
+                self._texts = {key: model.with_limits(limits) for key, model in self._texts.items()}
 
     def knows(self, name: str) -> bool:
         """Also that of an adapter that has gone, for which the model must not stand in."""
@@ -83,7 +83,7 @@ class Catalog:
             if not (model := self._recall(adapter)):
                 model = self.base.with_text(adapter.description.text)
                 with self._texts_lock:
-                    model = self._texts[adapter.text_key] = model.with_context(self.base.max_model_len)
+                    model = self._texts[adapter.text_key] = model.with_limits(self._limits)
         self._trim()
         return model
 

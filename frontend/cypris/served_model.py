@@ -1,8 +1,9 @@
 """The model as one request sees it: alone, or under an adapter. It all comes from the engine."""
 
 import random
+from collections.abc import Sequence
 from copy import copy
-from typing import Self
+from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -13,6 +14,18 @@ from cypris.text.prompts import PromptBuilder
 from cypris_proto.adapters import Adapter
 from cypris_proto.description import TextInterface
 from cypris_proto.engine_messages import Welcome
+
+
+class Limits(NamedTuple):
+    """What replicas of one model may differ in, as during a rolling update."""
+
+    max_model_len: int
+    max_logprobs: int
+    longest_span: int
+
+    @classmethod
+    def least_of(cls, welcomes: Sequence[Welcome]) -> Self:
+        return cls(*(min(getattr(welcome, name) for welcome in welcomes) for name in cls._fields))
 
 
 class ServedModel:
@@ -27,12 +40,12 @@ class ServedModel:
         self.max_logprobs = welcome.max_logprobs
         self.abilities, self.longest_span = welcome.abilities, welcome.longest_span
         self.seeds = random.Random(welcome.seed)
-        self._take_text(welcome.text, PromptBuilder(welcome.text, None, self.abilities.images, self.longest_span))
+        self._take_text(welcome.text, PromptBuilder(welcome.text, None, self.abilities.images))
 
     def with_text(self, text: TextInterface) -> Self:
         """It takes long enough to keep off the event loop. The copy has processes of its own to `close`."""
         model = copy(self)
-        model._take_text(text, PromptBuilder(text, self.prompts, self.abilities.images, self.longest_span))
+        model._take_text(text, PromptBuilder(text, self.prompts, self.abilities.images))
         return model
 
     def with_template(self, source: str) -> Self:
@@ -41,9 +54,9 @@ class ServedModel:
         model.chat = ChatStyle(model.prompts, replace(self.tokenizer_files, chat_template=source, tool_template=None))
         return model
 
-    def with_context(self, max_model_len: int) -> Self:
+    def with_limits(self, limits: Limits) -> Self:
         model = copy(self)
-        model.max_model_len = max_model_len
+        model.max_model_len, model.max_logprobs, model.longest_span = limits
         return model
 
     def with_adapter(self, adapter: Adapter) -> Self:

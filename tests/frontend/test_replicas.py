@@ -317,3 +317,32 @@ async def test_a_stored_response_names_its_engine_and_goes_with_it(cluster):
     path = f"/v1/responses/{(await call)['id']}"
     await until(lambda: {each.life for each in two.client._fleet.connected} == {each.life for each in engines})
     assert [(await two.call(path, method=method))[0] for method in ("GET", "DELETE", "GET")] == [200, 200, 404]
+
+
+@with_engines(2)
+async def test_a_silent_replica_holds_up_no_change_of_adapters_and_denies_no_response(cluster):
+    engines, rig = cluster.start(), await cluster.frontend()
+    stored = (await rig.call("/v1/responses", {"input": "Hi", "max_output_tokens": 16}))[1]["id"]
+    (keeper,) = [engine for engine in engines if engine.life in stored]
+    keeper.is_mute = True
+    await until(lambda: rig.client.serving_engines == 1)
+    assert await load(rig, "a", "/a") is None
+    assert (await rig.call(f"/v1/responses/{stored}", method="DELETE"))[0] == 503
+    keeper.is_mute = False
+    await until(lambda: list(keeper.adapters) == ["a"] and rig.client.serving_engines == 2)
+    assert [(await rig.call(f"/v1/responses/{stored}", method=method))[0] for method in ("DELETE", "GET")] == [200, 404]
+
+
+@with_engines(2)
+async def test_limits_follow_a_rolling_update(cluster):
+    engines, rig = cluster.start(takes_adapters=False, max_logprobs=5, longest_span=512), await cluster.frontend()
+    seen = []
+    for engine in engines:
+        engine.stop()
+        await until(lambda: rig.client.serving_engines == 1)
+        engine.welcome = replace(engine.welcome, takes_adapters=True, max_logprobs=20, longest_span=256)
+        engine.start()
+        await until(lambda: rig.client.serving_engines == 2)
+        catalog = rig.client.require_catalog()
+        seen.append((catalog.takes_adapters, catalog.base.max_logprobs, catalog.base.longest_span))
+    assert seen == [(True, 5, 256), (True, 20, 256)]

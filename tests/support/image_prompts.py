@@ -6,6 +6,8 @@ import torch
 from msgspec.structs import replace
 
 from cypris.calls.tools import ToolUse
+from cypris.generation.fields import SamplingBody
+from cypris.generation.lowering import lower
 from cypris.images.processors import open_processor
 from cypris.served_model import ServedModel
 from cypris_proto.engine_messages import Welcome
@@ -34,6 +36,9 @@ class Frontend(contextlib.AbstractContextManager):
         turns = [message | {"content": self._content(message["content"])} for message in messages]
         style, variables = self.model.chat, {"add_generation_prompt": not open_ended}
         return style.build(turns, ToolUse(), variables, add_bos=style.adds_bos, open_ended=open_ended)
+
+    def lower(self, messages):
+        return lower(SamplingBody(), self.model, [self.chat(messages)], "messages", max_tokens=1)
 
     def text(self, text, images, **options):
         return self.model.prompts.from_text_and_images(text, list(map(self.process, images)), **options)

@@ -51,6 +51,7 @@ def lower(
         sampling = replace(sampling, grammar=checked_grammar(constraint, body, model, sequences))
     sampling = with_bans(sampling, body, model, phrases, sequences)
     prompts = _truncated(prompts, body.truncate_prompt_tokens, model.max_model_len, max_tokens)
+    _check_whole_spans(prompts, prompt_field, model.longest_span)
     request = GenerationRequest(
         prompts=[prompt.tokens for prompt in prompts],
         prompt_field=prompt_field,
@@ -115,6 +116,15 @@ def _last(prompt: Prompt, kept: int) -> Prompt:
     uses = [use.moved(-cut) for use in prompt.images if use.start >= cut]
     spans = [(max(start - cut, 0), end - cut) for start, end in prompt.whole_spans if end > cut]
     return Prompt(prompt.tokens[cut:], uses, spans, {use.digest: prompt.image_data[use.digest] for use in uses})
+
+
+def _check_whole_spans(prompts: list[Prompt], field: str, step_tokens: int) -> None:
+    for prompt in prompts:
+        for start, end in prompt.whole_spans:
+            if end - start > step_tokens:
+                what = "its prompt" if end - start == len(prompt.tokens) else "an image"
+                problem = f"this model reads {what} in one step, and {end - start} tokens are more than a step's"
+                raise BadRequestError(field, f"{problem} {step_tokens}: see --max-num-batched-tokens")
 
 
 def _check_width(body: SamplingBody, sampling: Sampling) -> None:

@@ -33,10 +33,8 @@ class Prompt(Struct, frozen=True):
 
 
 class Placer:
-    def __init__(
-        self, processor: Processor, text: TextInterface, tokenizer: Tokenizer, markers: Markers, longest_span: int
-    ) -> None:
-        self.processor, self._markers, self._longest_span = processor, markers, longest_span
+    def __init__(self, processor: Processor, text: TextInterface, tokenizer: Tokenizer, markers: Markers) -> None:
+        self.processor, self._markers = processor, markers
         self._bos_id = text.tokenizer.bos_id
         if processor.needs_bos:
             self._bos_id = tokenizer.token_to_id(text.tokenizer.special_tokens.get("bos_token", ""))
@@ -99,17 +97,12 @@ class Placer:
         tokens, runs = self._fill(self._tokens(text), pieces)
         uses = [ImageUse(image.image.digest, its, image.columns) for image, its in zip(images, runs, strict=True)]
         data = {image.image.digest: image.image for image in images}
-        return Prompt(tokens, uses, self._whole_spans(field, uses, len(tokens)), data)
+        return Prompt(tokens, uses, self._whole_spans(uses, len(tokens)), data)
 
-    def _whole_spans(self, field: str, uses: list[ImageUse], length: int) -> list[Span]:
+    def _whole_spans(self, uses: list[ImageUse], length: int) -> list[Span]:
         if self.processor.whole == "nothing":
             return []
-        spans = [(0, length)] if self.processor.whole == "prompt" else [run for use in uses for run in use.runs]
-        if (longest := max((end - start for start, end in spans), default=0)) > self._longest_span:
-            what = "its prompt" if self.processor.whole == "prompt" else "an image"
-            problem = f"this model reads {what} in one step, and {longest} tokens are more than a step's"
-            raise BadRequestError(field, f"{problem} {self._longest_span}: see --max-num-batched-tokens")
-        return spans
+        return [(0, length)] if self.processor.whole == "prompt" else [run for use in uses for run in use.runs]
 
     def _spell(self, pieces: Pieces) -> str:
         edge = _BREAK if self.processor.encodes_apart else ""

@@ -54,11 +54,11 @@ class Decrees:
         return begun
 
     async def faults(self, name: str) -> dict[str, str]:
-        """Waits for the name's adoptions. By replica, why it failed. One that is lost meanwhile catches up later."""
+        """Waits for the name's adoptions. By replica, why it failed. One that is lost or stuck catches up later."""
         adoptions = {shift: adoption for shift in self._adoptions if (adoption := self._adoption(shift, name))}
-        if adoptions:
-            await asyncio.wait(adoptions.values())
-        faults = {shift: adoption.result() for shift, adoption in adoptions.items() if not adoption.cancelled()}
+        while awaited := [each for shift, each in adoptions.items() if not (each.done() or shift.replica.is_stuck)]:
+            await asyncio.wait(awaited, timeout=BUSY_SECONDS)
+        faults = {shift: each.result() for shift, each in adoptions.items() if each.done() and not each.cancelled()}
         return {shift.replica.name: fault for shift, fault in faults.items() if fault and self.is_behind(shift, name)}
 
     def _adoption(self, shift: Shift, name: str) -> asyncio.Task[str | None] | None:

@@ -10,7 +10,7 @@ from cypris.images.addresses import AllowedHosts
 from cypris.images.loader import ImageLoader
 from cypris.replicas.decrees import Decrees
 from cypris.replicas.replica import Replica, Shift, version_of
-from cypris.served_model import ServedModel
+from cypris.served_model import Limits, ServedModel
 from cypris_proto.adapters import Adapter
 
 log = logging.getLogger(__name__)
@@ -68,11 +68,12 @@ class Offer:
         self.cause, self.catalog, self.images, self.shifts, self.usable, self.awaited = reason, None, None, [], [], []
 
     def refresh(self) -> None:
-        """The context is the least of all, so that a request can move to any replica."""
+        """Each limit is the least of all, so that a request can move to any replica."""
         if not (catalog := self.catalog):
             return
-        if self.shifts:
-            catalog.set_context(min(shift.welcome.max_model_len for shift in self.shifts))
+        if welcomes := [shift.welcome for shift in self.shifts]:
+            catalog.set_limits(Limits.least_of(welcomes))
+            catalog.takes_adapters = any(welcome.takes_adapters for welcome in welcomes)
         adapters = {name: adapter for name, adapter in catalog.adapters.items() if self._is_coming(adapter)}
         for shift in sorted(self.shifts, key=lambda shift: shift.replica.name, reverse=True):
             adapters |= {name: each for name, each in shift.adapters.items() if not self.decrees.is_behind(shift, name)}

@@ -9,7 +9,7 @@ from cypris.replicas import exposition
 from cypris.replicas.fleet import Fleet
 from cypris.replicas.offer import Offer
 from cypris.replicas.replica import Replica
-from cypris_proto.engine_messages import MetricsQuery, Query, StorePut
+from cypris_proto.engine_messages import MetricsQuery, Query, StoreDelete, StorePut
 
 STRAGGLER_SECONDS = 2.0  # How long the others are waited for, once one engine has answered.
 RETRY_SECONDS = 0.2
@@ -68,6 +68,11 @@ class Records:
         if not (found := max((await self.ask_all(query, but=life)).values(), default=b"")) and failure:
             raise failure
         return found
+
+    async def delete(self, deletion: StoreDelete, life: str) -> bool:
+        """Wherever it is. It raises if that engine is silent, since it would be back with it."""
+        was_there = await self.ask(deletion, life)
+        return any((await self.ask_all(deletion, but=life)).values()) or bool(was_there)
 
     async def put(self, put: StorePut, life: str) -> bool:
         """With that engine, or else another. It waits for one as a request does. False if what it continues is gone."""

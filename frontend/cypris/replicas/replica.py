@@ -53,6 +53,10 @@ class Replica:
     def is_awaited(self) -> bool:
         return time.monotonic() < self.awaited_until
 
+    @property
+    def is_stuck(self) -> bool:
+        return self.is_silent or self.status.stalled
+
     def meet(self, identity: Identity) -> None:
         self.name, self.life = identity.name, identity.life
 

@@ -40,7 +40,7 @@ class Store:
         return response | {"output": output}
 
     async def delete(self, response_id: str) -> None:
-        if not any((await self._records.ask_all(StoreDelete(self._key(response_id)))).values()):
+        if not await self._records.delete(StoreDelete(self._key(response_id)), response_id[LIFE]):
             raise _no_such_response(response_id)
 
     async def read(self, response_id: str, part: StoredPart) -> bytes:

@@ -28,11 +28,7 @@ Adapter = Callable[[Messages, dict[str, Any]], tuple[Messages, dict[str, Any]]]
 
 class PromptBuilder:
     def __init__(
-        self,
-        text: TextInterface,
-        like: "PromptBuilder | None" = None,
-        images: ImageInterface | None = None,
-        longest_span: int = 2**31 - 1,
+        self, text: TextInterface, like: "PromptBuilder | None" = None, images: ImageInterface | None = None
     ) -> None:
         """It shares what it can with the one that it is `like`."""
         files = text.tokenizer
@@ -46,7 +42,7 @@ class PromptBuilder:
         reserved = (processor.reserved, processor.words) if processor else ((), ())
         templates = f"{files.chat_template} {files.tool_template}"
         self._markers = Markers(self.tokenizer, files.definition, templates, *reserved)
-        self._placer = processor and Placer(processor, text, self.tokenizer, self._markers, longest_span)
+        self._placer = processor and Placer(processor, text, self.tokenizer, self._markers)
         self._special_tokens = files.special_tokens
         self.vocab_size = text.vocab_size
         self.bos_id = files.bos_id
