@@ -41,7 +41,7 @@ class Core:
         self.switch: Switch | None = None  # Until it is done.
         self._identity = messages.Identity(launch.name, secrets.token_hex(4))
         self._records, self._heartbeat = Records(frontends, self.metrics), Heartbeat(frontends)
-        self._pulse, self._pulsed_at = pulse, -math.inf
+        self._pulse, self._pulsed_at, self._has_served = pulse, -math.inf, False
 
     def open(self, serving: Serving) -> None:
         self.serving, self.absence = serving, None
@@ -112,9 +112,9 @@ class Core:
             condition = Condition(draining=draining)
         self.metrics.is_stalled = condition.stalled
         self.metrics.is_ready = bool(serving) and not (condition.stalled or draining)
-        if now - self._pulsed_at >= PULSE_SECONDS:
-            self._pulsed_at = now
-            self._pulse(self.metrics.successes > 0)
+        if now - self._pulsed_at >= PULSE_SECONDS or (not self._has_served and self.metrics.successes):
+            self._pulsed_at, self._has_served = now, self.metrics.successes > 0
+            self._pulse(self._has_served)
             self.metrics.roll_throughput(now)
         return self._heartbeat.beat(condition, now)
 

@@ -74,12 +74,31 @@ def test_frontends_and_cores_come_back_and_nothing_outlives_a_kill_in_mid_restar
 
 def test_a_crash_loop_of_cores_stops_all_with_its_cause(tiny, tmp_path):
     with Server("run", model := shutil.copytree(tiny, tmp_path / "model"), "--max-restarts", 1) as server:
-        tree = server.tree()
+        tree, stream = server.tree(), server.complete("Hi", stream=True, **ENDLESS)
         shutil.rmtree(model)
         server.running("cypris_engine")[0].kill()
+        with pytest.raises(openai.APIError, match=r"crash loop.*model does not exist"):
+            list(stream)
         server.wait_for(r"Stopping, because of a crash loop\. After 1 restart.*model does not exist")
         assert_nothing_is_left(server, tree)
         assert server.process.wait() == 1
+
+
+def test_a_frontend_apart_hears_that_no_core_is_to_follow(tiny, tmp_path):
+    link = ("--engine", f"ipc://{tmp_path}/e")
+    with Service("engine", tiny, *link, "--max-restarts", 0) as engine, Server("frontend", *link) as frontend:
+        engine.wait_for("The engine is ready")
+        stream = frontend.complete("Hi", stream=True, **ENDLESS)
+        engine.running("cypris_engine")[0].kill()
+        with pytest.raises(openai.APIError, match="has stopped, because the engine was killed by SIGKILL"):
+            list(stream)
+        assert engine.process.wait(15) == 1 and not list(tmp_path.iterdir())
+
+
+def test_a_fatal_fault_is_an_error_in_json_logs():
+    result = subprocess.run([*CYPRIS, "frontend", "--log-format", "json", "--engine", "bogus"], capture_output=True)
+    line = json.loads(result.stderr)
+    assert (result.returncode, line["level"]) == (1, "error") and "'bogus' is neither" in line["message"]
 
 
 def test_a_frontend_is_live_with_no_engine_and_its_crash_loop_stops_it(tmp_path):

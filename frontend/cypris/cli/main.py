@@ -1,6 +1,7 @@
 """Picks the subcommand."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from cypris.cli.probe import probe
 from cypris.cli.serve import Services, UsageError, run_from_file
 from cypris.spelling import did_you_mean
 from cypris_proto.errors import StartupError
+from cypris_proto.logs import log_config
 
 Command = Callable[[argparse.ArgumentParser, list[str]], int]
 
@@ -50,7 +52,10 @@ def main() -> None:
             command(argparse.ArgumentParser(f"cypris {name}", None, description, allow_abbrev=False), sys.argv[2:])
         )
     except StartupError as error:
-        print(f"cypris {name}: {error}", file=sys.stderr)
+        if log_config().log_format == "json":
+            logging.getLogger(__name__).error("%s", error)
+        else:
+            print(f"cypris {name}: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

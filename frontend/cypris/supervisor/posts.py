@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from cypris.supervisor.addresses import remove_dead_socket
 from cypris.supervisor.shares import Share
 from cypris_proto.launch import EngineLaunch, FrontendLaunch, Launch
-from cypris_proto.process import DRAIN_SIGNAL, Child
+from cypris_proto.process import DRAIN_SIGNAL, STOP_SECONDS, Child
 from cypris_proto.zmq_link import remove_temporary_folder
 
 LOOK_SECONDS = 1.0
@@ -101,12 +101,18 @@ class EnginePost(Post):
     def __init__(self, name: str, launch: EngineLaunch, share: Share) -> None:
         looks = max(FEWEST_SILENT_LOOKS, launch.parallel.rank_timeout / LOOK_SECONDS)
         super().__init__(launch, launch.most_restarts, looks)
-        self._name, self._share, self._endpoint = name, share, launch.endpoint
+        self._name, self._share, self.endpoint = name, share, launch.endpoint
         self.may_have_other_frontends = not launch.endpoint.temporary
+        self._died_unannounced = False
+
+    @property
+    def is_expected_back(self) -> bool:
+        """By its frontends: a core has died without a goodbye, and no other has served since."""
+        return self._died_unannounced and not (self.child and self.child.report is not None)
 
     def close(self) -> None:
-        remove_dead_socket(self._endpoint)
-        remove_temporary_folder(self._endpoint)
+        remove_dead_socket(self.endpoint)
+        remove_temporary_folder(self.endpoint)
 
     def _start(self) -> Child:
         return Child(
@@ -114,10 +120,11 @@ class EnginePost(Post):
         )
 
     def _bury(self, child: Child) -> None:
+        self._died_unannounced = self._was_ready and not child.gave_up and child.wait(STOP_SECONDS) != 0
         try:
             super()._bury(child)
         finally:
-            remove_dead_socket(self._endpoint)  # Now, since this process may be killed before the next core is there.
+            remove_dead_socket(self.endpoint)  # Now, since this process may be killed before the next core is there.
 
 
 class FrontendPost(Post):

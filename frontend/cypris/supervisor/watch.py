@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from cypris.supervisor.farewell import say_goodbye
 from cypris.supervisor.orphans import Orphans
 from cypris.supervisor.posts import LOOK_SECONDS, EnginePost, FrontendPost, GivenUpError, Post
 from cypris_proto.process import stop_children
@@ -30,6 +31,7 @@ def supervise(
     announce: Callable[[str], None],
 ) -> int:
     """Returns the exit status: 0 when told to stop, 1 when a process is not to be started again."""
+    farewell = "the engine has stopped"
     with _caught_signals() as signals:
         try:
             watch = _Watch([*engines, *frontends], signals, drain_seconds, announce)
@@ -40,8 +42,12 @@ def supervise(
             log.info("%s", request)
         except GivenUpError as error:
             log.error("Stopping, because %s.", str(error).rstrip("."))
+            farewell += f", because {error}"
             return 1
         finally:
+            if missed := [engine for engine in engines if engine.is_expected_back]:
+                stop_children([engine.child for engine in missed if engine.child])
+                say_goodbye([engine.endpoint for engine in missed], farewell)
             for posts in (frontends, engines):  # In this order, so that open requests end with a proper error.
                 stop_children([post.child for post in posts if post.child])
                 for post in posts:
