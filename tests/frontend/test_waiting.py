@@ -2,16 +2,23 @@
 
 import asyncio
 import logging
+import platform
+import socket
+import ssl
 
 import anthropic
 import openai
 import pytest
+import uvloop
 
 from cypris.http import connection, pings
+from cypris.http.backlog import holds_bytes
 from cypris_proto import engine_messages as messages
 from tests.support.served_app import ANSWER, generating_bodies, serving, until
+from tests.support.server import write_certificate
 
 BODIES = generating_bodies()
+COUNTS_BYTES = pytest.mark.skipif(platform.release() == "4.4.0", reason="gVisor does not count a socket's bytes")
 TOOLS = {"tools": [{"type": "function", "function": {"name": "look"}}]}
 
 
@@ -113,14 +120,39 @@ async def test_a_whole_reply_that_nobody_reads_is_dropped(site, impatient):
     await until(lambda: not site.connections)
 
 
+@pytest.mark.parametrize("kernel_bytes", [2**14, pytest.param(2**18, marks=COUNTS_BYTES)])
 @serving()
-async def test_a_slow_reader_gets_all(site, impatient):
-    client = await site.open("/tokenize", {"prompt": "a" * 2**17})
-    left = int((await client.head()).headers["content-length"])
-    while left:
-        left -= len(await client.reader.readexactly(min(left, 2**14)))
+async def test_a_slow_reader_gets_all(site, impatient, kernel_bytes):
+    """The larger the kernel's buffer, the more rarely the transport's shrinks."""
+    client = await site.connect()
+    await until(lambda: site.connections)
+    (link,) = site.connections
+    link.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, kernel_bytes)
+    left = int((await client.send("/tokenize", {"prompt": "a" * 2**18}).head()).headers["content-length"])
+    for _ in range(40):
+        left -= len(await client.reader.readexactly(2**13))
         await asyncio.sleep(connection.CHECK_SECONDS)
+    await client.reader.readexactly(left)
     assert (await client.send("/health").reply()).status == 200
+
+
+@COUNTS_BYTES
+def test_bytes_that_wait_behind_tls_are_seen(tmp_path):
+    write_certificate(tmp_path, "server")
+    (ours := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "server.crt", tmp_path / "server.key")
+    theirs, writers = ssl.create_default_context(cafile=tmp_path / "server.crt"), asyncio.Queue()
+
+    async def run():
+        server = await asyncio.start_server(lambda _, writer: writers.put_nowait(writer), "127.0.0.1", 0, ssl=ours)
+        reader, client = await asyncio.open_connection(*server.sockets[0].getsockname(), ssl=theirs)
+        (writer := await writers.get()).write(bytes(2**25))
+        await asyncio.sleep(0.1)
+        assert holds_bytes(writer.transport)
+        await reader.readexactly(2**25)
+        await until(lambda: not holds_bytes(writer.transport))
+        server.close(), client.transport.abort(), writer.transport.abort()
+
+    uvloop.run(run())
 
 
 @serving()

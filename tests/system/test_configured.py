@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import ssl
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -14,7 +13,7 @@ import pytest
 
 from tests.support.mock_hub import downloads, mock_hub, modelscope_variables
 from tests.support.own_tokenizer import write_own_tokenizer
-from tests.support.server import Server
+from tests.support.server import Server, write_certificate
 
 TEMPLATE = """{% if messages[0].content == "run" %}{{ messages[0].role * 10 ** 10 }}{% endif %}
 {{ messages[0].content }}c"""
@@ -40,12 +39,6 @@ api_args:
   - ssl_ca_certs: ~/client.crt
   - ssl_cert_reqs: 2
 """
-
-
-def write_certificate(folder, name):
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -addext subjectAltName=IP:127.0.0.1"
-    command += f" -subj /CN={name} -keyout {name}.key -out {name}.crt"
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cypris.errors import ApiError
+from cypris.http.backlog import bytes_taken, holds_bytes
 from cypris.http.replies import error_object
 from cypris.http.trace import ID_HEADER, Trace
 from cypris.http.tracing import MOST_HEAD_BYTES, head_too_large, log_refusal
@@ -25,7 +26,7 @@ for _flooded in (log, logging.getLogger("uvicorn.error")):
 class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._head_bytes = self._unsent = 0
+        self._head_bytes = self._unsent = self._taken = 0
         self._stalled = self._idle = 0.0  # Counted by checks, so a loop that is held up blames no client.
         self._timer = self.loop.call_later(CHECK_SECONDS, self._check)
 
@@ -67,10 +68,12 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
     def _check(self) -> None:
-        unsent, is_answering = self.transport.get_write_buffer_size(), self.cycle and not self.cycle.response_complete
-        self._stalled = self._stalled + CHECK_SECONDS if 0 < self._unsent <= unsent else 0.0
-        self._idle = 0.0 if unsent or is_answering else self._idle + CHECK_SECONDS
-        self._unsent = unsent
+        unsent, taken = self.transport.get_write_buffer_size(), bytes_taken(self.transport)
+        is_sending, is_answering = holds_bytes(self.transport), self.cycle and not self.cycle.response_complete
+        has_read = taken != self._taken or unsent < self._unsent
+        self._stalled = self._stalled + CHECK_SECONDS if is_sending and not has_read else 0.0
+        self._idle = 0.0 if is_sending or is_answering else self._idle + CHECK_SECONDS
+        self._unsent, self._taken = unsent, taken
         if self._stalled >= SEND_SECONDS:
             log.warning("A client has read nothing for %g s, so its connection is closed.", SEND_SECONDS)
         if self._stalled >= SEND_SECONDS or self._idle >= HEAD_SECONDS:

@@ -9,6 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from cypris.engine_client import EngineClient
+from cypris.http.backlog import holds_bytes
 from cypris_proto.errors import StartupError
 from cypris_proto.process import DRAIN_SIGNAL, Parent
 
@@ -63,4 +64,4 @@ class Server(uvicorn.Server):
         self._stopping.set()
 
     def _has_unsent_bytes(self) -> bool:
-        return any(connection.transport.get_write_buffer_size() for connection in self.server_state.connections)
+        return any(holds_bytes(connection.transport) for connection in self.server_state.connections)
