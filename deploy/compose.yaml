@@ -1,7 +1,7 @@
 # An engine on the GPUs, frontends behind nginx, Prometheus and Grafana. See docs/deploy.md.
 #
-#   export CYPRIS_ENGINE_KEY=$(openssl rand -hex 32) GRAFANA_PASSWORD=...
-#   MODEL=Qwen/Qwen3-8B docker compose -f deploy/compose.yaml up --build
+#   export CYPRIS_ENGINE_KEY=$(openssl rand -hex 32) GRAFANA_PASSWORD=... MODEL=Qwen/Qwen3-8B
+#   docker compose -f deploy/compose.yaml up --build
 name: cypris
 
 x-cypris: &cypris
@@ -21,7 +21,7 @@ services:
     <<: *cypris
     pull_policy: build
     build: {context: .., dockerfile: deploy/Dockerfile}
-    command: [engine, "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --engine, "tcp://0.0.0.0:5555"]
+    command: [engine, "${MODEL:?set it to the model to serve}", --engine, "tcp://0.0.0.0:5555"]
     environment:
       <<: *link
       HF_TOKEN: ${HF_TOKEN:-}

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from deploy.cluster.control import start, stop
-from deploy.cluster.state import Cluster, ClusterError, Folders
+from deploy.cluster.state import Cluster, ClusterError, Folders, option_variables
 
 INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -20,6 +20,8 @@ def up(folders: Folders, words: list[str]) -> None:
     if cluster and any(service.is_alive() for service in cluster.services):
         if cluster.words != words:
             raise ClusterError(f"a cluster with other options runs at {cluster.url}. To stop it: make down")
+        if changed := [name for name, value in option_variables().items() if cluster.variables.get(name) != value]:
+            raise ClusterError(f"a cluster with another {changed[0]} runs at {cluster.url}. To stop it: make down")
         _revive(cluster, folders)
     else:
         cluster = _start_afresh(folders, words)

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections.abc import Callable
+from functools import partial
 from typing import TextIO
 
 from deploy.cluster.processes import Process, outwait, with_descendants
@@ -19,17 +21,23 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def start(cluster: Cluster, services: list[Service], folders: Folders) -> None:
-    """Returns when they serve, and meanwhile shows the engine's log. nginx and Prometheus wait for the model."""
+    """Returns when they serve, and meanwhile shows the engine's log. nginx and Prometheus wait for the model.
+
+    An engine that runs already is not waited for: its model may have been unloaded.
+    """
     _allow_many_files()
+    # Every user can read a command line, and only its owner a process's environment.
+    environment = os.environ | cluster.variables | {"CYPRIS_ENGINE_KEY": folders.secret.read_text()}
+    health = "/health/ready" if any(service.name == "engine" for service in services) else "/health/live"
     folders.log("engine").touch()
     with folders.log("engine").open(errors="replace") as progress:
         progress.seek(0, os.SEEK_END)
         for is_cypris in (True, False):
             stage = [service for service in services if service.is_cypris == is_cypris]
             for service in stage:
-                _launch(service, folders)
+                _launch(service, folders, environment)
                 cluster.write(folders)
-            _await_readiness(stage, folders, progress)
+            _await_readiness(stage, folders, progress, partial(_is_ready, health, environment))
     for service in services:  # nginx's workers would outlive a master that is killed.
         service.processes = with_descendants(service.processes)
     cluster.write(folders)
@@ -42,28 +50,25 @@ def _allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _launch(service: Service, folders: Folders) -> None:
+def _launch(service: Service, folders: Folders, environment: dict[str, str]) -> None:
     with folders.log(service.name).open("ab") as log:
         child = subprocess.Popen(
             service.command,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=_with_secret(folders) if service.is_cypris else None,
+            env=environment if service.is_cypris else None,
             start_new_session=True,
         )
     service.processes = [Process.of(child.pid)]
 
 
-def _with_secret(folders: Folders) -> dict[str, str]:
-    """Every user can read a command line, and only its owner a process's environment."""
-    return os.environ | {"CYPRIS_ENGINE_KEY": folders.secret.read_text()}
-
-
-def _await_readiness(services: list[Service], folders: Folders, progress: TextIO) -> None:
+def _await_readiness(
+    services: list[Service], folders: Folders, progress: TextIO, is_ready: Callable[[Service], bool]
+) -> None:
     """With no deadline, since a download may take any time."""
     while True:
-        ready = _are_ready(services, folders)
+        ready = all(map(is_ready, services))
         dead = next((service for service in services if not service.is_alive()), None)
         print(*filter(_is_progress, progress.readlines()), sep="", end="", file=sys.stderr, flush=True)
         if dead:
@@ -81,12 +86,10 @@ def _is_progress(line: str) -> bool:
     return not line.startswith(("The engine", "  cypris frontend"))
 
 
-def _are_ready(services: list[Service], folders: Folders) -> bool:
-    return all(_answers(service.ready_url) for service in services if service.ready_url) and all(
-        subprocess.run(service.probe, env=_with_secret(folders), capture_output=True).returncode == 0
-        for service in services
-        if service.probe
-    )
+def _is_ready(health: str, environment: dict[str, str], service: Service) -> bool:
+    if service.probe:
+        return subprocess.run(service.probe, env=environment, capture_output=True).returncode == 0
+    return not service.ready_url or _answers(service.ready_url.replace("/health/ready", health))
 
 
 def _answers(url: str) -> bool:

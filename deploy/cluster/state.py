@@ -1,11 +1,18 @@
 """What a cluster consists of and which of its processes were started, kept in a private folder."""
 
 import json
+import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
 from deploy.cluster.processes import Process
+
+OPTION_PREFIXES = ("CYPRIS_", "APHRODITE_", "VLLM_", "HF_", "CUDA_VISIBLE_", "HIP_VISIBLE_")
+
+
+def option_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(OPTION_PREFIXES)}
 
 
 class ClusterError(Exception):
@@ -41,6 +48,7 @@ class Cluster:
     prometheus_url: str
     drain_seconds: float
     services: list[Service]
+    variables: dict[str, str] = field(default_factory=option_variables)  # A revived frontend must keep its API key.
 
     @classmethod
     def read(cls, folders: Folders) -> Self | None:

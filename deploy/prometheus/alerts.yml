@@ -36,6 +36,12 @@ groups:
         annotations:
           summary: An engine has restarted its workers. Its log has the cause.
 
+      - alert: CyprisCoreRestarted
+        expr: resets(cypris:prompt_tokens_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: An engine's core has started anew, and its stored responses are gone.
+
       - alert: CyprisRequestsFail
         expr: |
           sum by (instance) (rate(cypris:request_success_total{finished_reason="error"}[5m]))

@@ -51,16 +51,18 @@ tests:
           - {labels: '{alertname="CyprisNotServing"}', value: 1}
           - {labels: '{alertname="CyprisEngineStalled", engine="b"}', value: 1}
 
-  - name: A crash and a NaN are told for a while
+  - name: Crashes and a NaN are told for a while
     interval: 1m
     input_series:
       - {series: 'cypris:worker_restarts_total{engine="a"}', values: 0x4 1x30}
       - {series: 'cypris:requests_not_finite_total{engine="b"}', values: 0x4 1x30}
+      - {series: 'cypris:prompt_tokens_total{engine="c"}', values: 900+9x4 0+9x30}
     promql_expr_test:
       - expr: *firing
         eval_time: 6m
         exp_samples:
           - {labels: '{alertname="CyprisWorkersRestarted", engine="a"}', value: 1}
+          - {labels: '{alertname="CyprisCoreRestarted", engine="c"}', value: 1}
           - {labels: '{alertname="CyprisLogitsNotFinite", engine="b"}', value: 1}
       - {expr: *firing, eval_time: 25m, exp_samples: []}
 

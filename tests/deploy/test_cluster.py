@@ -3,12 +3,14 @@
 import re
 import socket
 import stat
+import urllib.error
+import urllib.request
 
 import openai
 import pytest
 
 from deploy.cluster.state import Cluster
-from tests.deploy.stack import FRONTENDS, stack_of
+from tests.deploy.stack import FRONTENDS, fetch, stack_of
 from tests.deploy.tools import alert_rules, dashboard, dashboard_targets
 from tests.support.models import write_tiny_model
 from tests.support.server import ENDLESS, eventually, is_alive, listening_hosts
@@ -23,9 +25,9 @@ def tiny(tmp_path_factory):
 
 
 def test_the_stack_from_start_to_end(tiny, tmp_path):
-    with stack_of(tmp_path, tiny, "--api-keys ours --served-model-name tiny --drain-timeout 100") as stack:
+    with stack_of(tmp_path, tiny, "--admin-key admin --served-model-name tiny --drain-timeout 100") as stack:
         assert "No cluster is running" in stack.make("down")
-        said, record = stack.make("cluster"), Cluster.read(stack.folders)
+        said, record = stack.make("cluster", CYPRIS_API_KEY="ours"), Cluster.read(stack.folders)
         assert all(str(each) in said for each in (stack.url, record.prometheus_url, stack.folders.logs))
         _is_private(stack)
         _a_second_start_changes_nothing(stack)
@@ -34,6 +36,7 @@ def test_the_stack_from_start_to_end(tiny, tmp_path):
             _counts_tokens_once(stack, client)
             _outlives_frontends(stack, client)
         _prometheus_takes_every_query(stack)
+        _revives_with_no_model(stack)
 
         tree = stack.tree()
         stack.services()["nginx"].kill()  # Its workers keep the port.
@@ -58,6 +61,7 @@ def _a_second_start_changes_nothing(stack):
     services = stack.services()
     assert "runs already" in stack.make("cluster")
     assert "other options" in stack.make("cluster", 2, MODEL="another")
+    assert "another CYPRIS_API_KEY" in stack.make("cluster", 2, CYPRIS_API_KEY="other")
     assert stack.services() == services
 
 
@@ -108,6 +112,16 @@ def _outlives_frontends(stack, client):
     assert "Starting again: frontend-1, frontend-2." in stack.make("cluster")
     assert stack.services()["engine"] == services["engine"]
     eventually(lambda: _who_serves(stack, client) == set(FRONTENDS))
+    for port in ports.values():  # That start had no CYPRIS_API_KEY.
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            fetch(f"http://127.0.0.1:{port}/v1/models")
+
+
+def _revives_with_no_model(stack):
+    fetch(urllib.request.Request(f"{stack.url}/v1/model/unload", headers={"x-api-key": "admin"}, method="DELETE"))
+    (victim := stack.services()["frontend-3"]).terminate()
+    eventually(lambda: not is_alive(victim))
+    assert "Starting again: frontend-3." in stack.make("cluster")
 
 
 def _listens(port):

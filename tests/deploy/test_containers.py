@@ -77,7 +77,7 @@ def test_the_image_is_built_from_all_that_the_wheel_needs():
 
 
 def test_compose(cypris, tmp_path):
-    given = {"CYPRIS_ENGINE_KEY": KEY, "GRAFANA_PASSWORD": "p", "HOME": str(tmp_path)}
+    given = {"CYPRIS_ENGINE_KEY": KEY, "GRAFANA_PASSWORD": "p", "MODEL": "m", "HOME": str(tmp_path)}
     given["DOCKER_HOST"] = f"unix://{tmp_path}/none"
     words = [program("docker-compose"), "--file", DEPLOY / "compose.yaml", "config", "--format", "json"]
     services = json.loads(run(*words, env=given))["services"]
@@ -146,6 +146,7 @@ def stop_delay(container):
 def test_frontends_in_kubernetes(manifests, cypris):
     pod, container, _, port = behind(manifests, "cypris")
     frontend = cypris(container["args"], variables_of(container))
+    assert behind(manifests, "cypris-admin") == behind(manifests, "cypris")
     assert (frontend.http.host, frontend.http.port, frontend.http.api_keys) == ("0.0.0.0", port, (KEY,))
     assert link_of(frontend) == ("cypris-engines", behind(manifests, "cypris-engines")[3])
     needed = stop_delay(container) + frontend.service.drain_timeout + EXIT_SECONDS

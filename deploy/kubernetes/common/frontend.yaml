@@ -69,6 +69,17 @@ spec:
   ports:
     - {name: http, port: 2242, targetPort: http}
 ---
+# For Prometheus and the admin routes, which are needed most when no engine serves, and so no frontend is ready.
+apiVersion: v1
+kind: Service
+metadata:
+  name: cypris-admin
+spec:
+  selector: {app: cypris-frontend}
+  publishNotReadyAddresses: true
+  ports:
+    - {name: http, port: 2242, targetPort: http}
+---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
