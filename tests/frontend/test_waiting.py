@@ -107,7 +107,7 @@ async def test_a_stream_that_nobody_reads_holds_little_and_is_ended(site, impati
     for _ in range(200):  # Their events make 0.7 MB.
         await site.rig.tell(messages.Outputs([messages.Output(request.id, ANSWER[:1] * 20)]))
         await asyncio.sleep(0.001)
-    assert 2**16 <= link.transport.get_write_buffer_size() < 2**18
+    assert link.flow.write_paused and link.transport.get_write_buffer_size() < 2**18
     monkeypatch.setattr(connection, "SEND_SECONDS", 0.2)
     await until(lambda: " cut short: 2 prompt tokens" in caplog.text)
     assert "A client has read nothing" in caplog.text
