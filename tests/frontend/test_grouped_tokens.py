@@ -66,3 +66,15 @@ def test_replies_and_streams_are_those_of_one_token_at_a_time():
                     assert "data: " in await play(rig, streamed, body | STREAM), body
 
     asyncio.run(run())
+
+
+def test_running_usage_counts_no_reasoning_ahead_of_its_chunk():
+    async def run():
+        async with frontend(Welcome(["m"], "m", TEXT, 2000, 5, 0)) as rig:
+            rig.script, rig.per_output = THOUGHTFUL, len(THOUGHTFUL)
+            return [(await rig.call("/v1/chat/completions", CHAT | {"n": 2} | more))[1] for more in (STREAM, {})]
+
+    stream, whole = asyncio.run(run())
+    counts = list(map(int, re.findall(r'"reasoning_tokens":(\d+)', stream)))
+    assert counts[:8] == [0] * 7 + [len("<think>")]
+    assert counts[-1] == whole["usage"]["completion_tokens_details"]["reasoning_tokens"] == 2 * 19

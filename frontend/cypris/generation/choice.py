@@ -27,6 +27,7 @@ class Delta:
     finish: Literal["stop", "length"] | None = None
     stop_reason: str | int | None = None  # The request's own stop string or token that matched.
     parsed: list[Piece] | None = None  # None where there is nothing to parse. Otherwise no stop string cuts `text`.
+    reasoning_tokens: int = 0  # That it adds. The end of an opening tag adds the tag's earlier tokens too.
 
     @property
     def pieces(self) -> list[Piece]:

@@ -38,7 +38,7 @@ class ParsedChoice(Choice):
             delta.stop_reason = token if finish == "stop" and token in self._request.stop_tokens else None
         self._parse(delta)
         if parser.thinking or parser.thoughts > thoughts:
-            self.reasoning_tokens = len(self.tokens)
+            delta.reasoning_tokens, self.reasoning_tokens = len(self.tokens) - self.reasoning_tokens, len(self.tokens)
         return delta
 
     def _parse(self, delta: Delta) -> Delta:

@@ -35,7 +35,7 @@ class _Wording(ABC):
         self._running_usage = bool(body.stream_options and body.stream_options.continuous_usage_stats)
         self._as_ids, self._prompt_top = body.return_tokens_as_token_ids, body.prompt_logprobs
         self._begun: set[Choice] = set()
-        self._streamed_tokens = 0
+        self._streamed_tokens = self._streamed_reasoning = 0  # The generation's own counts run ahead of the chunks.
 
     def size(self, deltas: list[Delta]) -> int:
         opening = {delta.choice for delta in deltas} - self._begun  # A prompt's scores go out once, at the start.
@@ -45,7 +45,7 @@ class _Wording(ABC):
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = list(map(self._whole_choice, self._generation.by_choice(deltas)))
-        usage = self._usage(self._generation.output_tokens)
+        usage = self._usage(self._generation.output_tokens, self._generation.reasoning_tokens)
         return {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, "usage": usage}
 
     def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
@@ -56,11 +56,13 @@ class _Wording(ABC):
                 if opening := self._opening(delta.choice):
                     yield opening
             self._streamed_tokens += delta.token is not None
+            self._streamed_reasoning += delta.reasoning_tokens
             if (delta.text or delta.finish or delta.score) and (choice := self._streamed_choice(delta)):
                 yield self._chunk(choice)
 
     def closing_chunks(self) -> list[Json]:
-        return [{**self._head, "choices": [], "usage": self._usage(self._streamed_tokens)}] if self._final_usage else []
+        usage = self._usage(self._streamed_tokens, self._streamed_reasoning)
+        return [{**self._head, "choices": [], "usage": usage}] if self._final_usage else []
 
     @abstractmethod
     def _opening(self, choice: Choice) -> Json | None:
@@ -75,10 +77,10 @@ class _Wording(ABC):
     def _chunk(self, choice: Json) -> Json:
         chunk = {**self._head, "choices": [choice]}
         if self._running_usage:
-            chunk["usage"] = self._usage(self._streamed_tokens)
+            chunk["usage"] = self._usage(self._streamed_tokens, self._streamed_reasoning)
         return chunk
 
-    def _usage(self, output: int) -> Json:
+    def _usage(self, output: int, reasoning: int) -> Json:
         prompt = self._generation.prompt_tokens
         return {
             "prompt_tokens": prompt,
@@ -238,10 +240,10 @@ class ChatWording(_Wording):
             return _ending(delta) | {"finish_reason": self._assistant.finish_reason}
         return _ending(delta)
 
-    def _usage(self, output: int) -> Json:
-        usage = super()._usage(output)
+    def _usage(self, output: int, reasoning: int) -> Json:
+        usage = super()._usage(output, reasoning)
         if self._thinks:
-            usage["completion_tokens_details"] = {"reasoning_tokens": min(self._generation.reasoning_tokens, output)}
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
 
     def _logprobs(self, deltas: list[Delta]) -> Json | None:
