@@ -8,11 +8,10 @@ import sys
 from cypris_engine.core import Core
 from cypris_engine.frontends import Frontends
 from cypris_engine.lifecycle import Lifecycle
+from cypris_proto.engine_messages import STOPPED
 from cypris_proto.launch import EngineLaunch
 from cypris_proto.process import DRAIN_SIGNAL, Parent, run_child
 from cypris_proto.zmq_link import bound_router
-
-STOPPED = "the engine has stopped"
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,11 @@ class Limits(NamedTuple):
 
     @classmethod
     def least_of(cls, welcomes: Sequence[Welcome]) -> Self:
-        return cls(*(min(getattr(welcome, name) for welcome in welcomes) for name in cls._fields))
+        return cls(
+            min(each.max_model_len for each in welcomes),
+            min(each.max_logprobs for each in welcomes),
+            min(each.longest_span for each in welcomes),
+        )
 
 
 class ServedModel:

@@ -13,6 +13,7 @@ from cypris_proto.sampling import Sampling, TokenScore
 
 PROTOCOL_VERSION = 6
 STATUS_SECONDS = 1.0  # The longest that a living engine is silent.
+STOPPED = "the engine has stopped"  # What open requests are told, by whichever process notices.
 
 FinishReason = Literal["stop", "length", "error"]
 EndReason = Literal[FinishReason, "abort"]

@@ -7,7 +7,15 @@ import openai
 import pytest
 
 from tests.chaos.load import Load
-from tests.support.server import ENDLESS, Server, Service, assert_nothing_is_left, eventually, is_alive
+from tests.support.server import (
+    ENDLESS,
+    Server,
+    Service,
+    assert_all_is_freed,
+    assert_nothing_is_left,
+    eventually,
+    is_alive,
+)
 
 pytestmark = pytest.mark.cluster
 
@@ -16,11 +24,6 @@ WORKER, CORE, FRONTEND = "cypris_workers", "cypris_engine", "cypris.http"
 
 def is_ready(server):
     return server.send("/health")[0] == 200
-
-
-def assert_all_is_freed(server):
-    levels = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-    eventually(lambda: not any(map(server.metric, levels)))
 
 
 def test_streams_carry_on_when_the_worker_or_the_core_is_killed(model, expected):

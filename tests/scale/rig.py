@@ -14,9 +14,8 @@ import time
 import urllib.request
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from tests.scale.planted.hollow_worker import FIRST_WORD, PACE, WORDS
+from tests.support.server import metric_in
 
 VOCAB = 2 * (FIRST_WORD + WORDS)
 START_SECONDS = 120
@@ -72,10 +71,7 @@ class HollowServer:
     def metric(self, name, **labels):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://127.0.0.1:{self.port}/metrics", timeout=60) as reply:
-            families = text_string_to_metric_families(reply.read().decode())
-        samples = [sample for family in families for sample in family.samples if sample.name == f"cypris:{name}"]
-        (value,) = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
-        return value
+            return metric_in(reply.read().decode(), name, labels)
 
 
 @contextlib.contextmanager

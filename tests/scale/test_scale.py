@@ -11,7 +11,7 @@ from cypris_engine.keyed import MOST_NOTES, Posted
 from tests.scale.client import Connection, events_of
 from tests.scale.mixed import COMPLETIONS, CONTEXT, Client, meet_every_word, streamed_text, text_after
 from tests.scale.rig import hollow_server
-from tests.support.server import eventually
+from tests.support.server import assert_all_is_freed
 
 pytestmark = pytest.mark.cluster
 STREAMS, STREAM_TOKENS = 2000, 60
@@ -20,8 +20,7 @@ BLOCKS_PER_NOTE = 12
 
 
 def assert_idle(server):
-    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-    eventually(lambda: not any(map(server.metric, gauges)))
+    assert_all_is_freed(server)
     assert "Traceback" not in server.log
 
 

@@ -56,6 +56,18 @@ def assert_nothing_is_left(service, tree):
     assert not list(service.temporary.glob("cypris*"))
 
 
+def metric_in(page, name, labels):
+    families = text_string_to_metric_families(page)
+    samples = [sample for family in families for sample in family.samples if sample.name == f"cypris:{name}"]
+    (value,) = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+    return value
+
+
+def assert_all_is_freed(server):
+    levels = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    eventually(lambda: not any(map(server.metric, levels)))
+
+
 def listening_hosts(processes):
     sockets = [each for process in processes for each in process.net_connections("tcp")]
     return {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
@@ -158,10 +170,7 @@ class Server(Service):
         return response.status, response.headers, json.loads(text) if is_json else text
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.send("/metrics")[2])
-        samples = [sample for family in families for sample in family.samples if sample.name == f"cypris:{name}"]
-        (value,) = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
-        return value
+        return metric_in(self.send("/metrics")[2], name, labels)
 
 
 @contextlib.contextmanager

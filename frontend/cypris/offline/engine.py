@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from cypris.engine_client import Change, EngineClient
 from cypris.errors import EngineDownError
 from cypris_proto.config import EngineConfig, LogConfig, ModelConfig, ParallelConfig
-from cypris_proto.engine_messages import AdminDone
+from cypris_proto.engine_messages import STOPPED, AdminDone
 from cypris_proto.launch import EngineLaunch
 from cypris_proto.process import STOP_SECONDS, Child, stop_children
 from cypris_proto.zmq_link import remove_temporary_folder, temporary_endpoint
@@ -127,7 +127,7 @@ class LocalEngine:
     async def _first_of_death_and_closing(self) -> str | None:
         death = asyncio.create_task(self._await_death())
         await asyncio.wait([death, asyncio.create_task(self._closing.wait())], return_when=asyncio.FIRST_COMPLETED)
-        self.client.drop("the engine has stopped")  # While the link is still open.
+        self.client.drop(STOPPED)  # While the link is still open.
         return death.result() if death.done() else None
 
     async def _await_death(self) -> str:

@@ -18,7 +18,6 @@ from cypris_proto.zmq_link import connect_dealer
 
 LAST_WORDS_SECONDS = 0.05
 REPLY_SECONDS = 10.0
-STOPPED = "the engine has stopped"
 
 Listener = Callable[[messages.ToFrontend], Awaitable[None]]
 
@@ -39,7 +38,7 @@ class Connection:
         self._replies: deque[asyncio.Future[bytes]] = deque()
         self._changes: dict[int, asyncio.Future[messages.AdminDone]] = {}
         self._ids = itertools.count()
-        self._quiet_ticks, self._is_busy, self._end = 0, False, STOPPED
+        self._quiet_ticks, self._is_busy, self._end = 0, False, messages.STOPPED
 
     async def run(self, context: zmq.asyncio.Context, endpoint: Endpoint, listener: Listener) -> Parting:
         """The listener gets all that is no answer, and nothing is read until it returns."""
@@ -128,4 +127,5 @@ class Connection:
         await asyncio.sleep(LAST_WORDS_SECONDS)  # Tokens, or a Goodbye, may still be unread.
         while self._is_busy or int(dealer.get(zmq.EVENTS)) & zmq.POLLIN:
             await asyncio.sleep(LAST_WORDS_SECONDS)
-        return Parting(STOPPED if shook_hands else "the engine refused the connection; check --engine-key", False)
+        reason = messages.STOPPED if shook_hands else "the engine refused the connection; check --engine-key"
+        return Parting(reason, is_deliberate=False)

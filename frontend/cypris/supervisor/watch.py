@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from cypris.supervisor.farewell import say_goodbye
 from cypris.supervisor.orphans import Orphans
 from cypris.supervisor.posts import LOOK_SECONDS, EnginePost, FrontendPost, GivenUpError, Post
+from cypris_proto.engine_messages import STOPPED
 from cypris_proto.process import stop_children
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -31,7 +32,7 @@ def supervise(
     announce: Callable[[str], None],
 ) -> int:
     """Returns the exit status: 0 when told to stop, 1 when a process is not to be started again."""
-    farewell = "the engine has stopped"
+    farewell = STOPPED
     with _caught_signals() as signals:
         try:
             watch = _Watch([*engines, *frontends], signals, drain_seconds, announce)

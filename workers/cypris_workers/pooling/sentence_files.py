@@ -14,11 +14,11 @@ from cypris_proto.text_files import read_text
 from cypris_workers.checkpoint.base import Weights
 from cypris_workers.checkpoint.files import Repository, parse_json
 from cypris_workers.checkpoint.tensor_files import list_tensors
+from cypris_workers.models.family import Size
 from cypris_workers.pooling.head import ACTIVATIONS
 from cypris_workers.pooling.recipe import Dense, Mode, Normalize, Recipe, Stage, Truncate
 
 Contents = TypeVar("Contents")
-Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 MODULES, GENERAL = "modules.json", "config_sentence_transformers.json"
 OLD_MODES: dict[str, Mode] = {  # In the order in which they are joined.
