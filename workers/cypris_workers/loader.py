@@ -6,6 +6,7 @@ from functools import cached_property
 import msgspec
 import torch
 
+from cypris_kernels import invariance
 from cypris_proto.config import EngineConfig, ModelConfig
 from cypris_proto.description import Abilities, Device, ModelDescription, RankDescription, TextInterface
 from cypris_workers.adapters.bank import AdapterBank
@@ -33,6 +34,7 @@ class Loader:
         device: torch.device,
         opener: Opener = open_checkpoint,
     ) -> None:
+        invariance.require(engine.deterministic)
         title = "Weights" if peers.config.ranks == 1 else "Weights of the first rank"
         checkpoint = opener(options)
         vision = find_vision(checkpoint, options, quietly=peers.rank > 0)

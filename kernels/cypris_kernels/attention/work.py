@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, invariance
 from cypris_kernels.attention.tiles import Heads, attention_tile
 
 Ints = NDArray[np.int32]
@@ -61,6 +61,7 @@ class SinglesPlan(NamedTuple):
 
 class WorkPlanner:
     def __init__(self, heads: Heads) -> None:
+        self.splits_contexts = not invariance.required()  # If not, no prefix is shared either.
         self._prefill_tokens = attention_tile("prefill", heads).rows // heads.group
         self._shared_tokens = attention_tile("shared", heads).rows // heads.group
         self.alignment = max(
@@ -71,6 +72,8 @@ class WorkPlanner:
         self._shared_wave = self._wave * (2 if heads.cache_bytes == 1 else 1)
 
     def most_decode_items(self, sequences: int) -> int:
+        if not self.splits_contexts:
+            return sequences + 1
         return min(sequences + self._wave * DECODE_PROGRAMS_PER_MULTIPROCESSOR, sequences * MOST_SPLITS) + 1
 
     def most_prefill_items(self, tokens: int, sequences: int) -> int:
@@ -125,7 +128,8 @@ class WorkPlanner:
 
     def _splits(self, lengths: Ints) -> Ints:
         total = int(lengths.sum())
-        if int(lengths.max()) * 2 * self._wave <= total:  # Whole contexts fill the card evenly enough.
+        fill_the_card = int(lengths.max()) * 2 * self._wave <= total  # Whole contexts, evenly enough.
+        if fill_the_card or not self.splits_contexts:
             return np.ones_like(lengths)
         span = max(SHORTEST_SPLIT, -(-total // (self._wave * DECODE_PROGRAMS_PER_MULTIPROCESSOR)))
         return np.minimum(np.maximum((lengths + span // 2) // span, 1), MOST_SPLITS)

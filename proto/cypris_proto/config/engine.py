@@ -67,6 +67,13 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         bool, option("Let requests reuse the KV pages of earlier ones that began alike.", "--context-shift")
     ] = True
     enforce_eager: Annotated[bool, option("Run without CUDA graphs.")] = False
+    deterministic: Annotated[
+        bool,
+        option(
+            "Make a request's tokens independent of its neighbours, of chunking and of cache hits, bit for bit. "
+            "It costs some speed."
+        ),
+    ] = False
     max_logprobs: Annotated[
         Annotated[int, Meta(ge=0, le=1024)], option("The most alternatives that a request may ask for per token.")
     ] = 20

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cypris_kernels import invariance
 from cypris_proto.config import AdapterConfig
 from cypris_proto.description import Buffer, Sizes
 from cypris_proto.errors import StartupError
@@ -98,6 +99,8 @@ class AdapterBank:
                 loras.assign(new.row, None if new.virtual_tokens else own)
             if prompts:
                 prompts.assign(new, own if new.virtual_tokens else None)
+        if loras and invariance.required():  # A pass with adapters rounds every token's gate before its activation.
+            return True
         return bool((prompts and prompts.are_read_by(step)) or (loras and not loras.rows.isdisjoint(step.rows)))
 
     @contextmanager

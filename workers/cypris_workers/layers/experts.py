@@ -21,6 +21,7 @@ from cypris_kernels.experts import (
     most_launches,
     scratch_bytes,
 )
+from cypris_kernels.linear import linear
 from cypris_kernels.packed.layout import UNUSED, Packed
 from cypris_proto.description import Buffer
 from cypris_proto.errors import StartupError
@@ -118,7 +119,7 @@ class Mixture(nn.Module, Splittable, Costly):
         if self.shared_expert:
             shared = self.shared_expert.forward(x)
             if self.shared_expert_gate:
-                shared *= nn.functional.linear(x, self.shared_expert_gate.weight).sigmoid_()
+                shared *= linear(x, self.shared_expert_gate.weight).sigmoid_()
         with self.experts.gate_up_proj.residence, self.experts.down_proj.residence:
             out = mix_experts(x, *self._operands, shared)
         return self._peers.all_reduce(out) if self._peers else out

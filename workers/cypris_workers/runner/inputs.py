@@ -55,7 +55,8 @@ class StepInputs:
     def __init__(self, sizes: Sizes, heads: Heads, grouping: Grouping, rows: Rows, block: Block) -> None:
         self._rows, self._block, self._planner = rows, block, (planner := WorkPlanner(heads))
         self._widest_window = max(group.window or sizes.max_model_len for group in grouping.groups)
-        self._shares_prefixes, self._is_recurrent = grouping.shares_prefixes, bool(grouping.recurrent)
+        self._shares_prefixes = grouping.shares_prefixes and planner.splits_contexts
+        self._is_recurrent = bool(grouping.recurrent)
         self.most_sequences = sequences = sizes.lines
         shapes: _Fields[tuple[int, ...]] = _Fields(
             changed_places=(2 * CARRIED_CHANGES,),
