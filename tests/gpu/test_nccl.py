@@ -12,7 +12,7 @@ from cypris_proto.sampling import Sampling
 from cypris_workers.layers.splitting import Splittable
 from cypris_workers.parallel.connect import Rendezvous, connect
 from cypris_workers.parallel.peers import Peers
-from cypris_workers.runner.graphs import Graphs
+from cypris_workers.runner.launching.graphs import Graphs
 from tests.support import local_engine
 from tests.support.loaded import open_loader
 from tests.support.local_engine import LocalEngine

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from cypris_workers.runner.graphs import reserve_scratch
+from cypris_workers.runner.launching.graphs import reserve_scratch
 from tests.support.loaded import open_loader
 from tests.workers.test_towers import CLIP_L, GEMMA, GEMMA3, LLAMA, QWEN, SO400M
 

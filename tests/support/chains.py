@@ -6,8 +6,8 @@ import torch
 
 from cypris_kernels.sampling.history import IN_OUTPUT, IN_PROMPT, History
 from cypris_proto.worker_messages import NewRow
-from cypris_workers.runner.chains import ChainTables
-from cypris_workers.runner.tables import Block
+from cypris_workers.runner.state.tables import Block
+from cypris_workers.sampling.chain_tables import ChainTables
 
 
 def chain_inputs(samplings, histories, vocab, prompt_len):

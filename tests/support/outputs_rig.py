@@ -9,9 +9,9 @@ from cypris_proto.config import ParallelConfig
 from cypris_proto.description import Sizes
 from cypris_proto.worker_messages import NewRow, Step
 from cypris_workers.parallel.peers import Peers
-from cypris_workers.runner.outputs import Outputs
-from cypris_workers.runner.rows import Rows
-from cypris_workers.runner.tables import Block
+from cypris_workers.runner.state.request_rows import Rows
+from cypris_workers.runner.state.tables import Block
+from cypris_workers.sampling.outputs import Outputs
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZES = Sizes(max_model_len=96, rows=8, step_tokens=64, page_size=16, pages=1, drafts=4)

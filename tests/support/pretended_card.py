@@ -10,8 +10,8 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from cypris_kernels import cpu
 from cypris_kernels.linear.epilogue import arrivals_on
-from cypris_workers.runner.buckets import Buckets
-from cypris_workers.runner.graphs import Graphs
+from cypris_workers.runner.launching.buckets import Buckets
+from cypris_workers.runner.launching.graphs import Graphs
 
 SYNCING = ("_local_scalar_dense", "aten.item", "nonzero", "masked_select", "unique", "bincount", "equal", "lift_fresh")
 

@@ -17,7 +17,7 @@ from cypris_workers.grammars.matcher import Matcher
 from cypris_workers.grammars.matchers import Matchers
 from cypris_workers.grammars.messages import Line, mask_words
 from cypris_workers.random_checkpoint.tokenizer import make_tokens, write_tokenizer
-from cypris_workers.runner.masks import ALL_BANNED
+from cypris_workers.sampling.grammar_masks import ALL_BANNED
 from tests.support.grammars import COSTLY_TO_FOLLOW, allowed_after, as_grammar
 from tests.support.outputs_rig import SIZES, OutputsRig, tokens_of
 

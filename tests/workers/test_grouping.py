@@ -9,7 +9,7 @@ from cypris_proto.description import LayerGroup
 from cypris_workers.models.config import Recurrence
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import stage_layers
-from cypris_workers.runner.grouping import group_layers
+from cypris_workers.runner.state.layer_groups import group_layers
 
 
 def groupings(windows, stages, recurrent=None):

@@ -13,7 +13,7 @@ from cypris_proto.sampling import Ban, Sampling
 from cypris_proto.worker_messages import MATCHERS_LOST, Prepare, Prepared
 from cypris_workers.grammars.remote import RemoteMatchers
 from cypris_workers.random_checkpoint.tokenizer import make_tokens
-from cypris_workers.runner.masks import ALL_BANNED
+from cypris_workers.sampling.grammar_masks import ALL_BANNED
 from tests.support.grammars import COSTLY_TO_FOLLOW, as_grammar
 from tests.support.loaded import open_loader
 from tests.support.local_engine import SMALL, LocalEngine, RanksEngine
@@ -92,7 +92,7 @@ def test_several_ranks_give_the_same_tokens(alone, folder, tensor, stages):
 def test_steps_without_a_grammar_do_not_involve_the_matchers(engine, alone, monkeypatch):
     engine.generate([PROMPT] * SMALL.rows, 2, MIXED[0])
     monkeypatch.delattr(RemoteMatchers, "fill")
-    monkeypatch.setattr("cypris_workers.runner.sampler.run_chains", None)
+    monkeypatch.setattr("cypris_workers.sampling.sampler.run_chains", None)
     assert engine.generate([PROMPT], 45, MIXED[1])[0].tokens == alone[1]
 
 

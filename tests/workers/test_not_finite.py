@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cypris_kernels import cpu
 from cypris_kernels.attention import work
 from cypris_proto.sampling import Ban, Dry, DynamicTemperature, Mirostat, Sampling
-from cypris_workers.runner.sampler import Sampler
+from cypris_workers.sampling.sampler import Sampler
 from tests.support.adapters import write_lora
 from tests.support.eagle import write_head
 from tests.support.families import CASES

@@ -15,7 +15,7 @@ from cypris_proto.worker_messages import Step
 from cypris_workers.models.families import read_family
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import share_of
-from cypris_workers.runner.outputs import Outputs
+from cypris_workers.sampling.outputs import Outputs
 from cypris_workers.whereabouts import find_main_thread
 from tests.support.loaded import describe, open_loader
 from tests.support.local_engine import SMALL, LocalEngine, RanksEngine

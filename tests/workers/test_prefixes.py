@@ -1,6 +1,6 @@
 import numpy as np
 
-from cypris_workers.runner.prefixes import shared_prefixes
+from cypris_workers.runner.inputs.shared_prefixes import shared_prefixes
 
 
 def test_rows_are_grouped_by_the_pages_that_they_hold_now():

@@ -5,7 +5,8 @@ import torch
 from msgspec.structs import replace
 
 from cypris_proto.sampling import DEFAULT_ORDER, Ban, Dry, Mirostat, Sampling
-from cypris_workers.runner import inputs, transfer
+from cypris_workers.runner.inputs import step_inputs
+from cypris_workers.runner.launching import transfer
 from tests.support.local_engine import SMALL, LocalEngine, RanksEngine
 from tests.support.models import reference_logprobs, write_tiny_model
 
@@ -122,7 +123,7 @@ def test_bias_and_penalties_apply_in_order_and_leave_logprobs_alone(engine, refe
 
 def test_changes_too_many_for_the_steps_inputs_reach_the_device_too(engine, monkeypatch):
     expected = [result.tokens for result in engine.generate([PROMPT] * len(MIXED), 30, MIXED)]
-    monkeypatch.setattr(inputs, "CARRIED_CHANGES", 1)
+    monkeypatch.setattr(step_inputs, "CARRIED_CHANGES", 1)
     assert [result.tokens for result in engine.generate([PROMPT] * len(MIXED), 30, MIXED[::-1])] == expected[::-1]
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cypris_kernels.sampling import bias, chain, drafts, penalties, pick, truncate
 from cypris_proto.config import ParallelConfig
 from cypris_proto.sampling import INVALID_TOKEN, Ban, Dry, DynamicTemperature, Mirostat, Sampling, Stage
-from cypris_workers.runner import outputs, sampler
+from cypris_workers.sampling import outputs, sampler
 from tests.support.outputs_rig import DEVICE, SIZES, OutputsRig, tokens_of
 from tests.support.threaded_ranks import ThreadedRanks
 

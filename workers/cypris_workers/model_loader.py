@@ -27,8 +27,8 @@ from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import share_of
 from cypris_workers.pooling.family import PoolingFamily
 from cypris_workers.pooling.purpose import choose_family
-from cypris_workers.runner.kv_store import CACHE_TYPES
 from cypris_workers.runner.setup import Setup
+from cypris_workers.runner.state.kv_store import CACHE_TYPES
 
 LONGEST_ENCODED = 8192  # Unless --max-model-len asks for more: an encoder's prompt must fit into a step.
 ENCODER_STEP = {"cuda": 8192, "cpu": 1024}  # Tokens. No stream waits for its steps, and its layers are narrow.

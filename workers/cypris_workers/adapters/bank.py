@@ -24,7 +24,7 @@ from cypris_workers.layers.switch import Switch
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.parallel.peers import Peers
-from cypris_workers.runner.tables import Table
+from cypris_workers.runner.state.tables import Table
 
 
 @dataclass

@@ -10,7 +10,7 @@ from cypris_kernels.lora.slots import NO_TOKEN, Selection, Slots
 from cypris_proto.description import Buffer
 from cypris_workers.adapters.image import Image, Layout
 from cypris_workers.layers.costs import Costs
-from cypris_workers.runner.tables import Table
+from cypris_workers.runner.state.tables import Table
 
 LAUNCHES_AT_THE_ENDS = 12  # To group the tokens, and for the embedding or the head.
 

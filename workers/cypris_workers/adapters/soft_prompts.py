@@ -11,7 +11,7 @@ from cypris_workers.adapters.settings import check_virtual_tokens
 from cypris_workers.adapters.weights import SoftPrompt
 from cypris_workers.checkpoint.stored import type_name
 from cypris_workers.layers.costs import Costs
-from cypris_workers.runner.tables import Table
+from cypris_workers.runner.state.tables import Table
 
 
 class SoftPromptSlots:

@@ -15,12 +15,12 @@ from cypris_proto.worker_messages import NewRow, Step
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.pooling.head import HEAD
 from cypris_workers.pooling.recipe import Mode, Recipe
-from cypris_workers.runner.buckets import step_buckets
-from cypris_workers.runner.graphs import Graphs, Job
-from cypris_workers.runner.rows import Rows
+from cypris_workers.runner.launching.buckets import step_buckets
+from cypris_workers.runner.launching.graphs import Graphs, Job
+from cypris_workers.runner.launching.transfer import download, upload
 from cypris_workers.runner.setup import Setup
-from cypris_workers.runner.tables import ALIGNMENT
-from cypris_workers.runner.transfer import download, upload
+from cypris_workers.runner.state.request_rows import Rows
+from cypris_workers.runner.state.tables import ALIGNMENT
 
 Floats = NDArray[np.float64]
 

@@ -13,12 +13,12 @@ from cypris_proto.sampling import MAX_BANS, MAX_LOGIT_BIASES
 from cypris_workers.grammars.messages import mask_words
 from cypris_workers.layers.placement import Placement
 from cypris_workers.pooling.pooler import POOLING_LAUNCHES, pooler_bytes
-from cypris_workers.runner.buckets import step_buckets
-from cypris_workers.runner.chains import chain_bytes
-from cypris_workers.runner.kv_store import state_bytes, token_bytes
-from cypris_workers.runner.marks import marks_bytes
+from cypris_workers.runner.inputs.annotations import marks_bytes
+from cypris_workers.runner.launching.buckets import step_buckets
 from cypris_workers.runner.scores import LINES_AT_ONCE
 from cypris_workers.runner.setup import Setup
+from cypris_workers.runner.state.kv_store import state_bytes, token_bytes
+from cypris_workers.sampling.chain_tables import chain_bytes
 
 MIB = 2**20
 # Measured on Hopper, which has the largest context of the supported cards.

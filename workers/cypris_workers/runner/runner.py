@@ -20,21 +20,21 @@ from cypris_workers.layers.attention import Batch
 from cypris_workers.models.causal_lm import Model
 from cypris_workers.pooling.pooler import PendingVectors, Pooler
 from cypris_workers.progress import progress_bar
-from cypris_workers.runner.buckets import Buckets, step_buckets
-from cypris_workers.runner.features import Features
-from cypris_workers.runner.feedback import Feedback
-from cypris_workers.runner.graphs import Graphs, Job, reserve_scratch
-from cypris_workers.runner.inputs import ForwardShape, StepInputs
-from cypris_workers.runner.kv_store import KVStore
-from cypris_workers.runner.layout import layout_of
-from cypris_workers.runner.marks import marks_for
+from cypris_workers.runner.inputs.annotations import marks_for
+from cypris_workers.runner.inputs.image_features import Features
+from cypris_workers.runner.inputs.layout import layout_of
+from cypris_workers.runner.inputs.step_inputs import ForwardShape, StepInputs
+from cypris_workers.runner.launching.buckets import Buckets, step_buckets
+from cypris_workers.runner.launching.graphs import Graphs, Job, reserve_scratch
+from cypris_workers.runner.launching.transfer import reserve_pinned
 from cypris_workers.runner.memory import scratch_bytes
-from cypris_workers.runner.outputs import Outputs, PendingOutputs
-from cypris_workers.runner.rows import Rows
+from cypris_workers.runner.pipeline import Feedback
 from cypris_workers.runner.scores import LINES_AT_ONCE
 from cypris_workers.runner.setup import Setup
-from cypris_workers.runner.tables import Block
-from cypris_workers.runner.transfer import reserve_pinned
+from cypris_workers.runner.state.kv_store import KVStore
+from cypris_workers.runner.state.request_rows import Rows
+from cypris_workers.runner.state.tables import Block
+from cypris_workers.sampling.outputs import Outputs, PendingOutputs
 from cypris_workers.speculation.drafter import Drafter, Host
 from cypris_workers.vision.tower import Tower
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from cypris_kernels.sampling.drafts import REJECTED
 from cypris_proto.sampling import TokenScore
 from cypris_proto.worker_messages import NewRow, PromptScores, Step
-from cypris_workers.runner.rows import Rows
-from cypris_workers.runner.transfer import download, to_device
+from cypris_workers.runner.launching.transfer import download, to_device
+from cypris_workers.runner.state.request_rows import Rows
 
 LINES_AT_ONCE = 64  # Bounds the memory: a line is as long as the vocabulary.
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.

@@ -12,7 +12,7 @@ from cypris_workers.models.config import DecoderConfig
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import Share, stage_layers
 from cypris_workers.pooling.recipe import Recipe
-from cypris_workers.runner.grouping import Grouping, group_layers, lodge_layers
+from cypris_workers.runner.state.layer_groups import Grouping, group_layers, lodge_layers
 
 
 @dataclass(frozen=True, kw_only=True)

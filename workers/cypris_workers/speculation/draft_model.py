@@ -10,7 +10,7 @@ from cypris_kernels.paged import Tokens
 from cypris_proto.description import DrafterDescription, TextInterface
 from cypris_proto.errors import StartupError
 from cypris_workers.model_loader import ModelLoader
-from cypris_workers.speculation.passes import NetworkDrafter
+from cypris_workers.speculation.network_drafter import NetworkDrafter
 
 LEAST_AGREEMENT = 0.95  # Models of one family differ in a few reserved tokens.
 

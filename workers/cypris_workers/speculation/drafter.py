@@ -9,12 +9,12 @@ from cypris_kernels.paged import Tokens
 from cypris_proto.config import EngineConfig
 from cypris_proto.description import DrafterDescription, Sizes, TextInterface
 from cypris_proto.worker_messages import Step
-from cypris_workers.runner.graphs import Graphs, Job
-from cypris_workers.runner.kv_store import KVStore
+from cypris_workers.runner.launching.graphs import Graphs, Job
 from cypris_workers.runner.memory import Addition
-from cypris_workers.runner.outputs import Outputs
-from cypris_workers.runner.rows import Rows
-from cypris_workers.runner.tables import Block
+from cypris_workers.runner.state.kv_store import KVStore
+from cypris_workers.runner.state.request_rows import Rows
+from cypris_workers.runner.state.tables import Block
+from cypris_workers.sampling.outputs import Outputs
 
 
 class Host(NamedTuple):

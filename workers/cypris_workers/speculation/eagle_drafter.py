@@ -17,7 +17,7 @@ from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import share_of
 from cypris_workers.runner.memory import Addition
 from cypris_workers.speculation.eagle import HeadLoader
-from cypris_workers.speculation.passes import NetworkDrafter
+from cypris_workers.speculation.network_drafter import NetworkDrafter
 
 
 class EagleDrafter(NetworkDrafter):

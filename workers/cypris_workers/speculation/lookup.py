@@ -7,9 +7,9 @@ from cypris_kernels.ngram import look_up_drafts
 from cypris_proto.config import SpeculationConfig
 from cypris_proto.description import DrafterDescription
 from cypris_proto.worker_messages import Step
-from cypris_workers.runner.buckets import doubling
-from cypris_workers.runner.graphs import Job
-from cypris_workers.runner.transfer import upload
+from cypris_workers.runner.launching.buckets import doubling
+from cypris_workers.runner.launching.graphs import Job
+from cypris_workers.runner.launching.transfer import upload
 from cypris_workers.speculation.drafter import Drafter, Host
 
 

@@ -18,7 +18,7 @@ from cypris_workers.checkpoint.stored import some, type_name
 from cypris_workers.checkpoint.weights import draw_tensors, load_tensors
 from cypris_workers.layers.placement import Placement
 from cypris_workers.model_loader import ModelLoader
-from cypris_workers.runner.features import features_bytes
+from cypris_workers.runner.inputs.image_features import features_bytes
 from cypris_workers.runner.memory import MIB, Addition
 from cypris_workers.vision.encoder import Arrays, Encoder, Settings
 from cypris_workers.vision.matching import match_tower

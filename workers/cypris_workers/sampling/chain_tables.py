@@ -11,9 +11,9 @@ from cypris_kernels.sampling.chain import LINK_FIELDS, Chains, Op
 from cypris_kernels.sampling.repeats import LONGEST_MATCH
 from cypris_proto.sampling import MAX_BAN_CONTEXT, MAX_BANS, MAX_MATCH, NEVER
 from cypris_proto.worker_messages import NewRow, Step
-from cypris_workers.runner.links import LARGEST, MOST_LINKS, Link, chain_of
-from cypris_workers.runner.tables import Table
-from cypris_workers.runner.transfer import download
+from cypris_workers.runner.launching.transfer import download
+from cypris_workers.runner.state.tables import Table
+from cypris_workers.sampling.chain_links import LARGEST, MOST_LINKS, Link, chain_of
 
 assert LONGEST_MATCH.value == MAX_MATCH and DISTANCES.value > MAX_BAN_CONTEXT, "the kernels hold what the core admits"
 

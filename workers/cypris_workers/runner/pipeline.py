@@ -8,7 +8,7 @@ import torch
 from cypris_kernels.attention.work import Ints
 from cypris_proto.worker_messages import Step
 from cypris_workers.parallel.peers import Peers
-from cypris_workers.runner.rows import Rows
+from cypris_workers.runner.state.request_rows import Rows
 
 
 class _Awaited(NamedTuple):

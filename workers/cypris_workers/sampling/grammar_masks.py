@@ -12,10 +12,10 @@ from cypris_proto.sampling import Grammar
 from cypris_proto.worker_messages import NewRow, Step
 from cypris_workers.grammars.messages import Line
 from cypris_workers.grammars.pool import MatcherPool
-from cypris_workers.runner.lines import entries_of_lines
-from cypris_workers.runner.rows import Rows
-from cypris_workers.runner.tables import Table
-from cypris_workers.runner.transfer import download, to_device
+from cypris_workers.runner.launching.transfer import download, to_device
+from cypris_workers.runner.state.request_rows import Rows
+from cypris_workers.runner.state.tables import Table
+from cypris_workers.sampling.logit_lines import entries_of_lines
 
 ALL_BANNED = "the grammar and the request's bans leave no token to pick"
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cypris_kernels.attention.work import Ints
 from cypris_proto.worker_messages import Step
-from cypris_workers.runner.rows import Rows
+from cypris_workers.runner.state.request_rows import Rows
 
 
 class Layout(NamedTuple):

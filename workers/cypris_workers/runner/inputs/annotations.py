@@ -17,12 +17,12 @@ from cypris_proto.description import Buffer, Sizes
 from cypris_proto.worker_messages import NewRow
 from cypris_workers.layers.attention import Batch
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.runner.features import Features
-from cypris_workers.runner.layout import Layout
-from cypris_workers.runner.rows import Rows
+from cypris_workers.runner.inputs.image_features import Features
+from cypris_workers.runner.inputs.layout import Layout
+from cypris_workers.runner.launching.transfer import upload
 from cypris_workers.runner.setup import Setup
-from cypris_workers.runner.tables import ALIGNMENT
-from cypris_workers.runner.transfer import upload
+from cypris_workers.runner.state.request_rows import Rows
+from cypris_workers.runner.state.tables import ALIGNMENT
 
 # A token's marks, which are all 0 for plain text: its line of features, how far it sees ahead, its segment, and what
 # is added to its position for RoPE's axes of time, row and column.

@@ -4,7 +4,7 @@ import numpy as np
 
 from cypris_proto.description import Sizes
 from cypris_proto.worker_messages import Step
-from cypris_workers.runner.tables import Table
+from cypris_workers.runner.state.tables import Table
 
 
 class Rows:

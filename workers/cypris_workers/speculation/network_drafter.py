@@ -18,13 +18,13 @@ from cypris_proto.description import Buffer, DrafterDescription, widest_group
 from cypris_proto.worker_messages import Step
 from cypris_workers.layers.attention import Batch
 from cypris_workers.models.causal_lm import Model
-from cypris_workers.runner.buckets import doubling
-from cypris_workers.runner.graphs import Job
-from cypris_workers.runner.inputs import ForwardShape, StepInputs
-from cypris_workers.runner.kv_store import KVStore, token_bytes
-from cypris_workers.runner.layout import Layout
+from cypris_workers.runner.inputs.layout import Layout
+from cypris_workers.runner.inputs.step_inputs import ForwardShape, StepInputs
+from cypris_workers.runner.launching.buckets import doubling
+from cypris_workers.runner.launching.graphs import Job
 from cypris_workers.runner.memory import Addition, forward_scratch
 from cypris_workers.runner.setup import Setup
+from cypris_workers.runner.state.kv_store import KVStore, token_bytes
 from cypris_workers.speculation.drafter import Drafter, Host
 
 LAUNCHES_PER_LAYER = 16  # With room for packed products.

@@ -11,8 +11,8 @@ from cypris_kernels.paged import PagedKV
 from cypris_kernels.swap import swap_pages
 from cypris_proto.description import Sizes
 from cypris_workers.pinning import host_block
+from cypris_workers.runner.launching.transfer import to_device
 from cypris_workers.runner.setup import Setup
-from cypris_workers.runner.transfer import to_device
 
 CACHE_TYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 LENT_BYTES = 2**30  # For unpacking weights.

@@ -13,13 +13,13 @@ from cypris_kernels.attention.work import Ints, SharedWork, Work, WorkPlanner
 from cypris_kernels.mamba.state import RUN_FIELDS, Runs
 from cypris_kernels.paged import Tokens
 from cypris_proto.description import Sizes
-from cypris_workers.runner.buckets import Buckets
-from cypris_workers.runner.grouping import Grouping
-from cypris_workers.runner.layout import Layout
-from cypris_workers.runner.prefixes import shared_prefixes
-from cypris_workers.runner.rows import Rows
-from cypris_workers.runner.tables import ALIGNMENT, NOWHERE, Block, Places, Words
-from cypris_workers.runner.transfer import to_device, upload
+from cypris_workers.runner.inputs.layout import Layout
+from cypris_workers.runner.inputs.shared_prefixes import shared_prefixes
+from cypris_workers.runner.launching.buckets import Buckets
+from cypris_workers.runner.launching.transfer import to_device, upload
+from cypris_workers.runner.state.layer_groups import Grouping
+from cypris_workers.runner.state.request_rows import Rows
+from cypris_workers.runner.state.tables import ALIGNMENT, NOWHERE, Block, Places, Words
 
 Array = TypeVar("Array")
 

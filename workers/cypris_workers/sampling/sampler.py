@@ -12,10 +12,10 @@ from cypris_kernels.sampling.pick import GREEDY, NO_TOKEN, pick
 from cypris_kernels.sampling.truncate import truncate
 from cypris_proto.sampling import INVALID_TOKEN, MAX_LOGIT_BIASES, Sampling
 from cypris_proto.worker_messages import NewRow
-from cypris_workers.runner.chains import ChainTables
-from cypris_workers.runner.links import NO_PENALTIES, NO_TRUNCATION, nearest_common, penalties_of
-from cypris_workers.runner.rows import Rows
-from cypris_workers.runner.tables import Table
+from cypris_workers.runner.state.request_rows import Rows
+from cypris_workers.runner.state.tables import Table
+from cypris_workers.sampling.chain_links import NO_PENALTIES, NO_TRUNCATION, nearest_common, penalties_of
+from cypris_workers.sampling.chain_tables import ChainTables
 
 assert NO_TOKEN == INVALID_TOKEN, "picked tokens go to the core as they are"
 

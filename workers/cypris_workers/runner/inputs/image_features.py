@@ -10,8 +10,8 @@ from cypris_kernels.attention.work import Ints
 from cypris_proto.description import Buffer, Sizes
 from cypris_proto.images import Array, Image, ImageInterface
 from cypris_proto.worker_messages import Step
+from cypris_workers.runner.launching.transfer import to_device
 from cypris_workers.runner.setup import Setup
-from cypris_workers.runner.transfer import to_device
 from cypris_workers.vision.tower import Tower
 
 NO_FEATURE = 0  # The line of a token that keeps its embedding.

@@ -1,0 +1,1 @@
+"""What one step sends to the device: its tokens, attention's work lists, and what prompts say besides ids."""

@@ -1,0 +1,1 @@
+"""How work gets onto the device without waiting: padded sizes, their CUDA graphs, and copies."""
