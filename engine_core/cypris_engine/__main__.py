@@ -6,7 +6,7 @@ import signal
 import sys
 
 from cypris_engine.core import Core
-from cypris_engine.frontends import Frontends
+from cypris_engine.frontends.connections import Frontends
 from cypris_engine.lifecycle import Lifecycle
 from cypris_proto.engine_messages import STOPPED
 from cypris_proto.launch import EngineLaunch

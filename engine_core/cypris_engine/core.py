@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import zmq
 
 from cypris_engine.drain import Drain
-from cypris_engine.frontends import Asker, ChangeError, Frontends
-from cypris_engine.heartbeat import Condition, Heartbeat
-from cypris_engine.metrics import Metrics
-from cypris_engine.node import Source
-from cypris_engine.records import Records
+from cypris_engine.frontends.connections import Asker, ChangeError, Frontends
+from cypris_engine.frontends.heartbeat import Condition, Heartbeat
+from cypris_engine.frontends.records import Records
+from cypris_engine.metrics.collector import Metrics
+from cypris_engine.ranks.node import Source
 from cypris_engine.serving import Serving
 from cypris_engine.start import model_names
 from cypris_proto import engine_messages as messages

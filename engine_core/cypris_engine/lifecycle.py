@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from cypris_engine.adapters.decrees import Decrees
 from cypris_engine.core import NO_MODEL, Core, Switch
-from cypris_engine.decrees import Decrees
-from cypris_engine.frontends import Asker, ChangeError
-from cypris_engine.node import WorkerError
-from cypris_engine.restarts import Life, Restarts
+from cypris_engine.frontends.connections import Asker, ChangeError
+from cypris_engine.ranks.node import WorkerError
+from cypris_engine.ranks.restarts import Life, Restarts
 from cypris_engine.serving import Serving
 from cypris_engine.start import Started, restart_model, start_model, started_workers
 from cypris_proto import engine_messages as messages

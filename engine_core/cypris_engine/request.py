@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from cypris_engine.acceptance import Evidence
+from cypris_engine.drafting.acceptance import Evidence
 from cypris_proto.adapters import NO_ADAPTER, Adapter
 from cypris_proto.engine_messages import TokenRequest
 from cypris_proto.images import Image

@@ -8,25 +8,25 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from cypris_engine.adapter_changes import AdapterChanges
+from cypris_engine.adapters.changes import AdapterChanges
+from cypris_engine.adapters.decrees import Decrees
+from cypris_engine.adapters.slots import AdapterSlots
 from cypris_engine.admission import find_fault, find_misuse
-from cypris_engine.decrees import Decrees
-from cypris_engine.drafting import drafting_for
-from cypris_engine.frontends import ChangeError, Frontends
-from cypris_engine.gauges import Gauges
-from cypris_engine.grammars import Grammars, failed_by_grammar, for_adapter
-from cypris_engine.greeting import Greeter
-from cypris_engine.kv_cache import KVCache
-from cypris_engine.lookahead import Lookahead
-from cypris_engine.metrics import Metrics
-from cypris_engine.node import Source
+from cypris_engine.cache.kv_cache import KVCache
+from cypris_engine.drafting.drafting import drafting_for
+from cypris_engine.frontends.connections import ChangeError, Frontends
+from cypris_engine.frontends.greeting import Greeter
+from cypris_engine.metrics.collector import Metrics
+from cypris_engine.metrics.gauges import Gauges
+from cypris_engine.ranks.node import Source
+from cypris_engine.ranks.restarts import Life
 from cypris_engine.request import Request
-from cypris_engine.restarts import Life
-from cypris_engine.results import was_not_finite
-from cypris_engine.scheduler import Scheduler
-from cypris_engine.slots import AdapterSlots
+from cypris_engine.scheduling.grammars import Grammars, failed_by_grammar, for_adapter
+from cypris_engine.scheduling.lookahead import Lookahead
+from cypris_engine.scheduling.results import was_not_finite
+from cypris_engine.scheduling.scheduler import Scheduler
+from cypris_engine.scheduling.trials import Trials
 from cypris_engine.start import Started
-from cypris_engine.trials import Trials
 from cypris_proto import engine_messages as messages
 from cypris_proto.images import Image
 from cypris_proto.sampling import MAX_BEAM_SCORES

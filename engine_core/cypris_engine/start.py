@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from cypris_engine.adapters import AdapterRegistry
-from cypris_engine.frontends import ChangeError
-from cypris_engine.memory_plan import plan_sizes
-from cypris_engine.node import LocalNode, poll
-from cypris_engine.workers import Workers
+from cypris_engine.adapters.registry import AdapterRegistry
+from cypris_engine.frontends.connections import ChangeError
+from cypris_engine.planning.memory_plan import plan_sizes
+from cypris_engine.ranks.node import LocalNode, poll
+from cypris_engine.ranks.workers import Workers
 from cypris_proto.adapters import AdapterSource
 from cypris_proto.config import AdapterConfig
 from cypris_proto.description import ModelDescription, Sizes, TextInterface

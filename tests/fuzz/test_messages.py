@@ -4,10 +4,10 @@ import msgspec
 import pytest
 import zmq
 
+from cypris_engine.adapters.decrees import Decrees
 from cypris_engine.admission import find_fault, find_misuse
 from cypris_engine.core import Core
-from cypris_engine.decrees import Decrees
-from cypris_engine.frontends import Frontends
+from cypris_engine.frontends.connections import Frontends
 from cypris_proto import engine_messages as messages
 from cypris_proto.adapters import AdapterSource
 from cypris_proto.config import EngineConfig, LogConfig, ModelConfig, ParallelConfig

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import uvloop
 
-from cypris_engine.keyed import MOST_NOTES, Posted
+from cypris_engine.frontends.keyed import MOST_NOTES, Posted
 from tests.scale.client import Connection, events_of
 from tests.scale.mixed import COMPLETIONS, CONTEXT, Client, meet_every_word, streamed_text, text_after
 from tests.scale.rig import hollow_server

@@ -4,8 +4,8 @@ import random
 
 from msgspec.structs import replace
 
-from cypris_engine.drafting import Drafting
-from cypris_engine.scheduler import Scheduler
+from cypris_engine.drafting.drafting import Drafting
+from cypris_engine.scheduling.scheduler import Scheduler
 from cypris_proto.config import SpeculationConfig
 from cypris_proto.description import LayerGroup, widest_group
 from tests.support.fake_worker import VOCAB, FakeWorker, chain, next_token

@@ -7,13 +7,13 @@ from itertools import count
 import torch
 from msgspec.structs import replace
 
+from cypris_engine.adapters.slots import AdapterSlots
 from cypris_engine.admission import find_misuse
-from cypris_engine.drafting import drafting_for
-from cypris_engine.kv_cache import KVCache
-from cypris_engine.lookahead import MOST_STEPS
+from cypris_engine.cache.kv_cache import KVCache
+from cypris_engine.drafting.drafting import drafting_for
 from cypris_engine.request import Request
-from cypris_engine.scheduler import Scheduler
-from cypris_engine.slots import AdapterSlots
+from cypris_engine.scheduling.lookahead import MOST_STEPS
+from cypris_engine.scheduling.scheduler import Scheduler
 from cypris_proto.adapters import Adapter, AdapterSource
 from cypris_proto.config import ParallelConfig
 from cypris_proto.description import Sizes
@@ -57,11 +57,17 @@ class LocalEngine:
         options, self._adapter_ids = loaders[0]._engine, count(1)
         state_pages = self.description.state_pages(sizes.page_size)
         sizes = replace(sizes, state_pages=state_pages, drafts=options.speculation.drafts)
-        self.drafting = drafting_for(options.speculation, self.description, sizes)
-        slots = AdapterSlots(options.adapters) if loaders[0].bank else None
+        self._sizes, self._options, self._has_bank = sizes, options, bool(loaders[0].bank)
+        self.start_afresh()
+        return sizes
+
+    def start_afresh(self, **smaller):
+        """A new scheduler, with an empty cache and perhaps smaller sizes, drives the same runner."""
+        sizes = replace(self._sizes, **smaller)
+        self.drafting = drafting_for(self._options.speculation, self.description, sizes)
+        slots = AdapterSlots(self._options.adapters) if self._has_bank else None
         cache, images = KVCache(sizes, self.description.layer_groups), self.description.abilities.images
         self.scheduler = Scheduler(sizes, cache, slots, self.drafting, images)
-        return sizes
 
     def load_adapter(self, path, kind="lora"):
         """Returns it, for `generate`."""

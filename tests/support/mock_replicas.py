@@ -18,8 +18,8 @@ from msgspec.structs import replace
 
 from cypris.engine_client import EngineClient
 from cypris.replicas import connection, decrees, fleet, records
-from cypris_engine.keyed import KeyedGenerations
-from cypris_engine.stored import StoredResponses
+from cypris_engine.frontends.keyed import KeyedGenerations
+from cypris_engine.frontends.stored import StoredResponses
 from cypris_proto import engine_messages as messages
 from cypris_proto.adapters import Adapter, AdapterDescription, AdapterSource
 from cypris_proto.description import Abilities

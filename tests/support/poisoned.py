@@ -11,8 +11,8 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
-from cypris_engine.lookahead import MOST_STEPS
 from cypris_engine.request import Request
+from cypris_engine.scheduling.lookahead import MOST_STEPS
 from cypris_proto.engine_messages import TokenRequest
 from cypris_proto.sampling import Ban, Sampling
 from tests.support.local_engine import LocalEngine, Result

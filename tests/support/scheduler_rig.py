@@ -2,9 +2,9 @@
 
 from collections import defaultdict, deque
 
-from cypris_engine.kv_cache import KVCache
+from cypris_engine.cache.kv_cache import KVCache
 from cypris_engine.request import Request
-from cypris_engine.scheduler import Scheduler
+from cypris_engine.scheduling.scheduler import Scheduler
 from cypris_proto.description import LayerGroup
 from cypris_proto.engine_messages import TokenRequest
 from cypris_proto.sampling import Sampling

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from cypris_engine.adapters import AdapterRegistry
-from cypris_engine.decrees import Decrees
-from cypris_engine.frontends import Asker, Frontends, Link
-from cypris_engine.metrics import Metrics
+from cypris_engine.adapters.decrees import Decrees
+from cypris_engine.adapters.registry import AdapterRegistry
+from cypris_engine.frontends.connections import Asker, Frontends, Link
+from cypris_engine.metrics.collector import Metrics
+from cypris_engine.ranks.workers import Workers
 from cypris_engine.serving import Serving
 from cypris_engine.start import Started
-from cypris_engine.workers import Workers
 from cypris_proto import engine_messages as messages
 from cypris_proto import worker_messages as orders
 from cypris_proto.adapters import Adapter, AdapterDescription, AdapterSource

@@ -7,7 +7,7 @@ import msgspec
 import zmq
 
 from cypris_engine.cluster.network import interface_of
-from cypris_engine.node import LocalNode, poll
+from cypris_engine.ranks.node import LocalNode, poll
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import Endpoint, NodeLaunch
 from cypris_proto.node_messages import FromNode, Logged, StartRanks, ToNode

@@ -8,7 +8,7 @@ import zmq
 from msgspec.structs import replace
 
 from cypris_engine.cluster.paths import absolute
-from cypris_engine.node import Source, WorkerError, poll
+from cypris_engine.ranks.node import Source, WorkerError, poll
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import Endpoint
 from cypris_proto.node_messages import FromNode, Logged, StartRanks, ToNode

@@ -5,7 +5,7 @@ import sys
 import msgspec
 from msgspec.structs import replace
 
-from cypris_engine.memory_plan import make_plan
+from cypris_engine.planning.memory_plan import make_plan
 from cypris_engine.planning.plan import Plan, advice, table
 from cypris_proto.byte_sizes import show_size
 from cypris_proto.description import Forecast

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cypris_engine.lookahead import MOST_STEPS
-from cypris_engine.policies import Policies
+from cypris_engine.cache.policies import Policies
+from cypris_engine.scheduling.lookahead import MOST_STEPS
 from cypris_proto.byte_sizes import GIB, parse_size
 from cypris_proto.config import EngineConfig
 from cypris_proto.description import Device, ModelDescription, RankDescription

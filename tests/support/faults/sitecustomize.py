@@ -99,7 +99,7 @@ def poison_if_named(module, who, token, action):
 
         poison(Runner, "run", int(token), action)
     elif (module, who) == ("cypris_engine", "core"):
-        from cypris_engine.workers import Workers
+        from cypris_engine.ranks.workers import Workers
 
         poison(Workers, "send", int(token), action)
 

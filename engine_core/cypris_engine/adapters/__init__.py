@@ -1,0 +1,1 @@
+"""Adapters: which are loaded, how operators change that, and which are on the device."""

@@ -1,0 +1,1 @@
+"""The workers' processes: their queues, and what happens when one stalls or dies."""
