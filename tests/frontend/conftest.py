@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from cypris.text.prompts import PromptBuilder
 from cypris_proto.config import ModelConfig
-from cypris_workers.checkpoint.files import SMALL_FILES, Repository
+from cypris_workers.checkpoint.repository import SMALL_FILES, Repository
 from cypris_workers.checkpoint.text import read_text_interface
 from tests.support.models import SMOL, edit_json
 

@@ -23,7 +23,7 @@ from cypris.text.prompts import PromptBuilder
 from cypris_proto.config import ModelConfig
 from cypris_proto.engine_messages import Welcome
 from cypris_proto.sampling import NEVER
-from cypris_workers.checkpoint.files import SMALL_FILES, Repository
+from cypris_workers.checkpoint.repository import SMALL_FILES, Repository
 from cypris_workers.checkpoint.text import read_text_interface
 from cypris_workers.grammars.matchers import Matchers
 from tests.support.gguf_files import write_gguf

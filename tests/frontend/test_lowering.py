@@ -16,7 +16,7 @@ from cypris.text.lexicon import Lexicon
 from cypris_proto.config import ModelConfig
 from cypris_proto.engine_messages import Welcome
 from cypris_proto.sampling import DEFAULT_ORDER, Ban, Dry, DynamicTemperature, Mirostat, Sampling, Stage
-from cypris_workers.checkpoint.files import SMALL_FILES, Repository
+from cypris_workers.checkpoint.repository import SMALL_FILES, Repository
 from cypris_workers.checkpoint.text import read_text_interface
 from tests.support.models import SMOL
 from tests.support.sillytavern import request_body

@@ -12,8 +12,8 @@ from cypris_proto.adapters import AdapterSource
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.adapters.own_text import BaseText, gather_text
-from cypris_workers.checkpoint.files import Repository
-from cypris_workers.checkpoint.matching import Whole
+from cypris_workers.checkpoint.repository import Repository
+from cypris_workers.loading.matching import Whole
 from cypris_workers.models.families import read_family
 from cypris_workers.runner.start import load_runner
 from tests.fuzz.mutation import UNUSUAL, VALUES, damaged_tree, rounds, survives
@@ -103,7 +103,7 @@ def test_each_familys_config():
         damaged = damaged_tree(rng, config, VALUES + UNUSUAL[:-1], CONFIG_KEYS) | {"model_type": config["model_type"]}
         changes = {key: value for key, value in damaged.items() if config.get(key) != value}
         with survives((config["model_type"], changes), StartupError):
-            family = read_family(damaged, quietly=True)
+            family = read_family(damaged)
             built += bool(Whole.of(family, family.decoder(ModelConfig(model="a"))))
     assert built > 50
 

@@ -27,7 +27,7 @@ SCORED = Sampling(temperature=0, logprobs=5, prompt_logprobs=5)
 def split_in_one(*arguments, **options):
     """A loader whose layers make every exchange that those of a larger stage do."""
     loader = open_loader(*arguments, **options)
-    for layer in loader.base.model.modules():
+    for layer in loader.shard.model.modules():
         if isinstance(layer, Splittable):
             layer.split(loader.setup.share, loader.peers)
     return loader

@@ -7,7 +7,7 @@ from cypris_kernels.packed.reference import dequantize_reference
 from cypris_proto.config import AdapterConfig, EngineConfig, ModelConfig, ParallelConfig, SpeculationConfig
 from cypris_workers.device import choose_device, describe_device, describe_host
 from cypris_workers.layers.parameters import PackedBank, checkpoint_tensors, matrix_layers
-from cypris_workers.loader import Loader
+from cypris_workers.loading.rank import open_rank
 from cypris_workers.parallel.peers import Peers
 
 
@@ -24,7 +24,14 @@ def open_loader(model, peers=None, **options):
     engine |= take(EngineConfig)
     config = ModelConfig(model=str(model), **options)
     peers = peers or Peers(ParallelConfig(), 0)
-    return Loader(config, EngineConfig(**engine), peers, choose_device(config))
+    return open_rank(config, EngineConfig(**engine), peers, choose_device(config))
+
+
+def offload_on_a_cpu(monkeypatch, size=None):
+    """So many bytes, or else what the options ask for."""
+    monkeypatch.setattr(
+        "cypris_workers.loading.shard.bytes_to_offload", lambda engine, _: size or engine.cpu_offload_gb * 2**30
+    )
 
 
 def describe(loader):

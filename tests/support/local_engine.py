@@ -54,7 +54,7 @@ class LocalEngine:
         """Returns the sizes, with those that the model decides."""
         described = list(map(describe, loaders))
         self.description = replace(described[0], ranks=[each.ranks[0] for each in described])
-        options, self._adapter_ids = loaders[0]._engine, count(1)
+        options, self._adapter_ids = loaders[0].engine, count(1)
         state_pages = self.description.state_pages(sizes.page_size)
         sizes = replace(sizes, state_pages=state_pages, drafts=options.speculation.drafts)
         self._sizes, self._options, self._has_bank = sizes, options, bool(loaders[0].bank)

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from cypris.bench.workloads import WORKLOADS, scripts
 from cypris_proto.errors import StartupError
-from cypris_workers.adapters.random_loras import write_random_lora
 from cypris_workers.random_checkpoint import write_checkpoint
+from cypris_workers.random_checkpoint.loras import write_random_lora
 from cypris_workers.random_checkpoint.shapes import SHAPES
 from tests.support.loaded import load, open_loader, weights_of
 from tests.support.server import CYPRIS, Server, free_port

@@ -51,7 +51,7 @@ def test_slow_loading_and_idleness_are_no_stalls_but_a_frozen_rank_is(tiny):
     [
         ("load_runner", "fail", "rank 1: the worker failed: OSError: the disk is on fire"),
         pytest.param("load_runner", "spin", r"rank 1 stalled while loading: it is stuck in spin \(site", marks=slow),
-        pytest.param("Loader", "freeze", f"rank 1 stalled while opening the model: {STOPPED}", marks=slow),
+        pytest.param("open_rank", "freeze", f"rank 1 stalled while opening the model: {STOPPED}", marks=slow),
         pytest.param("connect", "sleep", "rank 1 stalled while connecting to the others: it is stuck in", marks=slow),
         pytest.param("connect", "crash", "rank 1: the worker was killed by SIGSEGV", marks=slow),
         pytest.param("warm_up", "hold_the_gil", "rank 1 stalled while warming up: its process does not", marks=slow),

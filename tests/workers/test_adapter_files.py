@@ -18,9 +18,10 @@ from cypris_proto.config import AdapterConfig, ModelConfig
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import ReadAdapter
 from cypris_workers.adapters import own_text
-from cypris_workers.adapters.library import Base, Library, settle
-from cypris_workers.checkpoint.matching import Whole, match_weights
+from cypris_workers.adapters.library import Base, Library
+from cypris_workers.adapters.limits import settle_limits
 from cypris_workers.checkpoint.opening import open_checkpoint
+from cypris_workers.loading.matching import Whole, match_weights
 from cypris_workers.models.families import read_family
 from cypris_workers.random_checkpoint.tokenizer import CHAT_TEMPLATE
 from tests.support.adapters import ADDED_TOKENS, OWN_TEMPLATE, write_lora, write_lora_with_tokens, write_soft_prompt
@@ -47,12 +48,12 @@ class Reader:
     def __init__(self, base, speaks=False, shelf=None, **options):
         model = ModelConfig(model=str(base), **options)
         checkpoint = open_checkpoint(model)
-        family = read_family(checkpoint.config, quietly=True)
-        whole, weights = match_weights(checkpoint, family, Whole.of(family, family.decoder(model)))
+        family = read_family(checkpoint.config)
+        whole, weights = match_weights(checkpoint, Whole.of(family, family.decoder(model)))
         self.text = checkpoint.text(model, whole.config.vocab_size) if speaks else None
         self.shelf = Shelf() if shelf is None else shelf
-        limits = settle(AdapterConfig(enable_lora=True, lora_extra_vocab_size=8), model)
-        self.library = Library(self.shelf, Base(checkpoint, family, whole, weights, self.text), model, limits)
+        limits = settle_limits(AdapterConfig(enable_lora=True, lora_extra_vocab_size=8), model)
+        self.library = Library(self.shelf, Base(checkpoint, whole, weights, self.text), model, limits)
 
     def describe(self, path, kind="lora"):
         return self.library.load(1, AdapterSource(kind, "mine", str(path)))
@@ -254,18 +255,18 @@ def test_limits_follow_the_adapters_that_are_named(written, plain):
     model, off = ModelConfig(model=str(written / "base")), AdapterConfig()
     edit_json(plain / CONFIG, rank_pattern={"q_proj": 24})
     named = {"lora_modules": (f"a={plain}",), "prompt_adapters": (f"b={written / 'soft'}",)}
-    settled = settle(AdapterConfig(**named), model)
+    settled = settle_limits(AdapterConfig(**named), model)
     assert (settled.max_lora_rank, settled.max_prompt_adapter_token) == (24, 128)
-    assert settle(AdapterConfig(**named, max_lora_rank=8), model).max_lora_rank == 8
-    assert settle(off, model) is off
+    assert settle_limits(AdapterConfig(**named, max_lora_rank=8), model).max_lora_rank == 8
+    assert settle_limits(off, model) is off
     with pytest.raises(StartupError, match=r"the adapter 'lost': the folder .* does not exist"):
-        settle(AdapterConfig(lora_modules=(f"lost={plain / 'absent'}",)), model)
+        settle_limits(AdapterConfig(lora_modules=(f"lost={plain / 'absent'}",)), model)
     with pytest.raises(StartupError, match=r"the adapter 'lost': the folder .* does not exist"):
-        settle(AdapterConfig(lora_modules=("lost=~no-such-user/a",)), model)
+        settle_limits(AdapterConfig(lora_modules=("lost=~no-such-user/a",)), model)
     with pytest.raises(StartupError, match="the adapter 'a': it has rank 4, and --max-lora-rank is 2"):
-        settle(AdapterConfig(**named, max_lora_rank=2), model)
+        settle_limits(AdapterConfig(**named, max_lora_rank=2), model)
     with pytest.raises(StartupError, match="the adapter 'b': it has 6 virtual tokens"):
-        settle(AdapterConfig(**named, max_prompt_adapter_token=5), model)
+        settle_limits(AdapterConfig(**named, max_prompt_adapter_token=5), model)
 
 
 @pytest.mark.usefixtures("in_process")

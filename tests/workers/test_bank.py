@@ -14,9 +14,8 @@ from cypris_workers.adapters.host_copy import PIECE_BYTES, HostCopy
 from cypris_workers.adapters.targets import adaptable
 from cypris_workers.adapters.weights import Lora, LowRank, SoftPrompt, TokenRows
 from cypris_workers.layers.parameters import checkpoint_tensors
-from cypris_workers.model_loader import ModelLoader
 from tests.support.families import CASES
-from tests.support.loaded import open_loader
+from tests.support.loaded import offload_on_a_cpu, open_loader
 from tests.support.local_engine import SMALL, LocalEngine, RanksEngine
 from tests.support.models import VOCAB, reference_logprobs, write_tiny_model
 from tests.support.packers import eight_bits, write_quantized
@@ -74,7 +73,7 @@ def test_layers_that_peft_cannot_adapt_or_that_ranks_sum_later(family, tmp_path)
 def test_offloaded_float8_weights(tmp_path, monkeypatch):
     reference = write_quantized(tmp_path, eight_bits(torch.float8_e4m3fn), {"quant_method": "fp8"})
     lora = random_lora(tmp_path)
-    monkeypatch.setattr(ModelLoader, "_bytes_to_offload", lambda self: 2**30)  # Even on a CPU.
+    offload_on_a_cpu(monkeypatch, 2**30)
     engine = LocalEngine(tmp_path, **ROOM)
     assert engine.description.ranks[0].memory.offloaded
     results = engine.generate(random_prompts(60, 5), 4, SCORED, [keep(engine, 1, lora)] * 2)

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.cache_scales import read_cache_scales
 from cypris_workers.checkpoint.tensor_files import list_tensors
+from cypris_workers.loading.cache_scales import read_cache_scales
 
 
 @pytest.fixture

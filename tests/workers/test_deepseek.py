@@ -10,10 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from cypris_kernels.packed.layout import Packed
 from cypris_proto.errors import StartupError
-from cypris_workers.model_loader import ModelLoader
 from tests.support import packers
 from tests.support.families.latent import V3
-from tests.support.loaded import matrices, open_loader
+from tests.support.loaded import matrices, offload_on_a_cpu, open_loader
 from tests.support.local_engine import SMALL, LocalEngine, RanksEngine
 from tests.support.models import edit_json, edit_tensors, reference_logprobs, write_tiny_model
 from tests.workers.test_memory_options import GREEDY, errors, prompt_of
@@ -106,7 +105,7 @@ def test_an_fp8_cache_takes_a_byte_for_each_lane_and_costs_little(tmp_path):
 @pytest.mark.parametrize("q_lora_rank", [48, None])
 def test_offloaded_weights_arrive_in_their_order(q_lora_rank, tmp_path, monkeypatch):
     reference = write_v3(tmp_path, q_lora_rank=q_lora_rank)
-    monkeypatch.setattr(ModelLoader, "_bytes_to_offload", lambda self: 2**30)  # Even on a CPU.
+    offload_on_a_cpu(monkeypatch, 2**30)
     engine = LocalEngine(tmp_path, dtype="float32")
     assert engine.description.ranks[0].memory.offloaded
     assert errors(engine, reference, prompt_of(60))[0].max() < 1e-3

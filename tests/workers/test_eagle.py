@@ -11,7 +11,7 @@ from cypris_proto.description import Sizes
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.opening import open_checkpoint
 from cypris_workers.checkpoint.outline import outline_checkpoint
-from cypris_workers.layers.attention import Batch
+from cypris_workers.layers.batch import Batch
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.runner.state.kv_store import KVStore
 from cypris_workers.speculation.eagle import HeadLoader, is_eagle_head, refuse_other_heads

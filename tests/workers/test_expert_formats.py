@@ -19,13 +19,12 @@ from cypris_proto.errors import StartupError
 from cypris_proto.sampling import Sampling
 from cypris_workers.checkpoint import stored
 from cypris_workers.formats import quantized
-from cypris_workers.model_loader import ModelLoader
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.random_checkpoint import GGUF_FORMATS, SHAPES, write_checkpoint
 from tests.support import packers
 from tests.support.families import CASES as FAMILIES
 from tests.support.forecast import outline
-from tests.support.loaded import describe, load, matrices, open_loader, same_weights, weights_of
+from tests.support.loaded import describe, load, matrices, offload_on_a_cpu, open_loader, same_weights, weights_of
 from tests.support.local_engine import LocalEngine, RanksEngine
 from tests.support.models import VOCAB, edit_json, edit_tensors, reference_logprobs, write_tiny_model
 from tests.support.packers import awq, bitsandbytes, eight_bits, gptq, pack_quantized
@@ -242,9 +241,7 @@ def test_experts_are_quantized_while_loading_and_routers_are_not(family, method,
 @pytest.mark.parametrize("share", [0.3, 1])
 def test_offloaded_experts_give_the_same_logits(share, tmp_path, monkeypatch):
     reference = write(tmp_path, *CASES["an order for each matrix"])
-    monkeypatch.setattr(
-        ModelLoader, "_bytes_to_offload", lambda self: self._engine.cpu_offload_gb * 2**30
-    )  # Even on a CPU.
+    offload_on_a_cpu(monkeypatch)
     whole = describe(open_loader(tmp_path, dtype="float32")).ranks[0].memory.weights
     engine = LocalEngine(tmp_path, SIZES, dtype="float32", cpu_offload_gb=share * whole / 2**30)
     assert any(bank.home for bank in engine.model.model.layers["0"].mlp.experts.children())

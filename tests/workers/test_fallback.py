@@ -12,14 +12,13 @@ from cypris_kernels.packed.layout import Packed
 from cypris_proto.config import ParallelConfig
 from cypris_proto.errors import StartupError
 from cypris_proto.sampling import Sampling
-from cypris_workers.model_loader import ModelLoader
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.random_checkpoint import write_tokenizer
 from tests.support import packers
 from tests.support.families.dense import YARN
 from tests.support.families.fallback import CASES, LATENT
 from tests.support.forecast import outline
-from tests.support.loaded import matrices, open_loader, weights_of
+from tests.support.loaded import matrices, offload_on_a_cpu, open_loader, weights_of
 from tests.support.local_engine import LocalEngine, RanksEngine
 from tests.support.models import VOCAB, edit_json, edit_tensors, reference_logprobs, write_tiny_model
 from tests.support.pretended_card import Recording
@@ -149,7 +148,7 @@ def test_weights_that_are_quantized_at_load(tmp_path):
 
 def test_offloaded_weights(tmp_path, monkeypatch):
     reference = write_case(tmp_path, "olmoe")
-    monkeypatch.setattr(ModelLoader, "_bytes_to_offload", lambda self: 2**30)  # Even on a CPU.
+    offload_on_a_cpu(monkeypatch, 2**30)
     assert_scores_match(engine := LocalEngine(tmp_path, dtype="float32"), reference)
     assert engine.description.ranks[0].memory.offloaded > 3 * reference.num_parameters()
 

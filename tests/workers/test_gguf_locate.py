@@ -6,9 +6,9 @@ import pytest
 from huggingface_hub import constants
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.files import Repository
 from cypris_workers.checkpoint.gguf import find_gguf
 from cypris_workers.checkpoint.gguf.locate import locate
+from cypris_workers.checkpoint.repository import Repository
 from tests.support.gguf_files import write_gguf
 from tests.support.loaded import load, same_weights, weights_of
 from tests.support.mock_hub import downloads, mock_hub, use_hub

@@ -12,8 +12,7 @@ from cypris_kernels.cpu import cores
 from cypris_proto.sampling import Sampling
 from cypris_workers.device import describe_host
 from cypris_workers.layers.parameters import matrix_layers
-from cypris_workers.model_loader import ModelLoader
-from tests.support.loaded import describe, open_loader
+from tests.support.loaded import describe, offload_on_a_cpu, open_loader
 from tests.support.local_engine import SMALL, LocalEngine, RanksEngine
 from tests.support.models import VOCAB, edit_tensors, reference_logprobs, write_tiny_model
 from tests.support.packers import EVEN, gptq, write_quantized
@@ -97,9 +96,7 @@ def test_an_fp8_cache_rounds_as_transformers_would_with_the_checkpoints_scales(n
 def test_offloaded_weights_give_the_same_logits_and_leave_the_device(quantized, share, tmp_path, monkeypatch):
     packer = gptq(order="own") if quantized else {}
     reference = write_quantized(tmp_path, packer, None, EVEN | {"num_hidden_layers": 6, "attention_bias": True})
-    monkeypatch.setattr(
-        ModelLoader, "_bytes_to_offload", lambda self: self._engine.cpu_offload_gb * 2**30
-    )  # Even on a CPU.
+    offload_on_a_cpu(monkeypatch)
     whole = describe(open_loader(tmp_path, dtype="float32")).ranks[0].memory.weights
     engine = LocalEngine(tmp_path, dtype="float32", cpu_offload_gb=share * whole / 2**30)
     memory = engine.description.ranks[0].memory

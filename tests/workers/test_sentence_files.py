@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from cypris_proto.config import EngineConfig, ModelConfig, ParallelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.outline import outline_checkpoint
-from cypris_workers.loader import Loader
+from cypris_workers.loading.rank import open_rank
 from cypris_workers.parallel.peers import Peers
 from tests.support.loaded import describe, open_loader
 from tests.support.local_engine import LocalEngine
@@ -121,7 +121,7 @@ def test_the_modules_come_from_the_hub_and_a_plan_needs_only_their_configs(tmp_p
     with mock_hub(tmp_path / "hub") as hub:
         use_hub(hub, tmp_path / "cache", monkeypatch)
         options, peers = ModelConfig(model="me/mine"), Peers(ParallelConfig(), 0)
-        plan = Loader(options, EngineConfig(), peers, torch.device("cpu"), outline_checkpoint)
+        plan = open_rank(options, EngineConfig(), peers, torch.device("cpu"), outline_checkpoint)
         assert describe(plan).abilities.pooling.width == 8
         assert not [name for name in downloads(hub) if not name.endswith(".json")]
         check(folder, served="me/mine")

@@ -112,7 +112,7 @@ def test_tensors_are_found_under_the_names_of_any_release(spellings, llava, fold
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors")
     loader = filled(folder)
-    assert same_weights(weights_of(loader.base.model), weights_of(filled(llava.folder).base.model))
+    assert same_weights(weights_of(loader.shard.model), weights_of(filled(llava.folder).shard.model))
     assert_close(encode(loader), their_features(llava))
 
 
@@ -136,8 +136,8 @@ def test_a_quantized_tower_is_unpacked_beside_a_packed_language_model(packer, se
     edit_json(folder / "config.json", quantization_config=settings)
     ours, expected = filled(folder), filled(twin)
     torch.testing.assert_close(encode(ours), encode(expected), rtol=0.01, atol=0.01)
-    torch.testing.assert_close(weights_of(ours.base.model), weights_of(expected.base.model), rtol=0.01, atol=1e-3)
-    assert ours.base.weight_bytes < expected.base.weight_bytes
+    torch.testing.assert_close(weights_of(ours.shard.model), weights_of(expected.shard.model), rtol=0.01, atol=1e-3)
+    assert ours.shard.weight_bytes < expected.shard.weight_bytes
 
 
 @pytest.mark.parametrize(

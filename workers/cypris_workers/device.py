@@ -1,4 +1,4 @@
-"""Chooses the device and the number type, and says how much memory there is."""
+"""Chooses the device, and says how much memory there is."""
 
 import contextlib
 import os
@@ -16,13 +16,6 @@ from cypris_proto.config import ModelConfig
 from cypris_proto.description import Device
 from cypris_proto.errors import StartupError
 
-DTYPES = {
-    "half": torch.float16,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "float": torch.float32,
-    "float32": torch.float32,
-}
 OLDEST_CARD = (8, 0)
 
 
@@ -57,13 +50,6 @@ def divide_cores(local_rank: int, local_ranks: int) -> None:
     """Before the CPU kernels start their threads, which spin. OMP_NUM_THREADS, if set, is for each rank."""
     if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, len(range(local_rank, usable_cores(), local_ranks))))
-
-
-def choose_dtype(options: ModelConfig, own: str | None, narrowed: torch.dtype, device: torch.device) -> torch.dtype:
-    if options.dtype != "auto":
-        return DTYPES[options.dtype]
-    dtype = DTYPES.get(own or "", torch.float32)
-    return narrowed if dtype == torch.float32 and device.type == "cuda" else dtype
 
 
 def describe_device(device: torch.device) -> Device:

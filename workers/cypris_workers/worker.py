@@ -35,7 +35,7 @@ from cypris_proto.worker_messages import (
     WarmUp,
 )
 from cypris_workers.device import choose_device, describe_device, describe_host, divide_cores
-from cypris_workers.loader import Loader
+from cypris_workers.loading.rank import RankLoader, open_rank
 from cypris_workers.parallel.connect import Rendezvous, connect
 from cypris_workers.parallel.peers import PeerError, Peers
 from cypris_workers.progress import hide_bars
@@ -106,13 +106,13 @@ def serve(launch: WorkerLaunch, parent: Parent) -> None:
         replies.fail(error)
 
 
-def _open(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies) -> Loader:
+def _open(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies) -> RankLoader:
     node, rank = launch.node, launch.rank
     if rank or launch.logging.log_format == "json":
         hide_bars()
     divide_cores(rank - node.first_rank, node.rank_count)
     peers, device = Peers(node.parallel, rank), choose_device(node.model, rank - node.first_rank)
-    loader = Loader(node.model, node.engine, peers, device)
+    loader = open_rank(node.model, node.engine, peers, device)
     text = None if rank else loader.text()
     rendezvous = Rendezvous(node.host) if rank == 0 and node.parallel.ranks > 1 else None
     card = describe_device(device).identity if device.type == "cuda" else None
@@ -125,7 +125,7 @@ def _open(launch: WorkerLaunch, orders: QueueReader[ToWorker], replies: Replies)
     return loader
 
 
-def _load(loader: Loader, orders: QueueReader[ToWorker], replies: Replies) -> Runner:
+def _load(loader: RankLoader, orders: QueueReader[ToWorker], replies: Replies) -> Runner:
     sizes = _expect(Allocate, orders).sizes
     gc.freeze()  # A collection that walks all of torch would hold up a step for tens of milliseconds.
     runner = load_runner(loader, sizes)

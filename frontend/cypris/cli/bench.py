@@ -61,7 +61,7 @@ def _write_adapters(words: list[str]) -> int:
     parser.add_argument("--rank", type=_count, default=16, help="Default: 16.")
     arguments = parser.parse_args(words)
     launch = AdaptersLaunch(LogConfig(), arguments.shape, arguments.folder, arguments.count, arguments.rank)
-    return Child("adapter writer", "cypris_workers.adapters.random_loras", launch).wait()
+    return Child("adapter writer", "cypris_workers.random_checkpoint.loras", launch).wait()
 
 
 def _count(word: str) -> int:

@@ -21,8 +21,8 @@ from cypris_workers.adapters.soft_prompts import SoftPromptSlots
 from cypris_workers.adapters.weights import Lora, SoftPrompt
 from cypris_workers.layers.costs import Costs
 from cypris_workers.layers.switch import Switch
-from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.config import DecoderConfig
+from cypris_workers.models.model import Model
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.runner.state.tables import Table
 

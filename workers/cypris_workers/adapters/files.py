@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cypris_proto.adapters import AdapterSource
+from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.files import Repository, read_json
+from cypris_workers.checkpoint.json_files import read_json
+from cypris_workers.checkpoint.repository import Repository
 from cypris_workers.checkpoint.stored import FLOAT_TYPES, span_of, type_name
 from cypris_workers.checkpoint.tensor_files import list_tensors_as
 
@@ -67,6 +70,11 @@ class Saved:
         if not (values := self.read() if values is None else values).isfinite().all():
             raise StartupError(f"{self} has values that are not finite")
         return values
+
+
+def repository_of(source: AdapterSource, model: ModelConfig) -> Repository:
+    """--revision and --ignore-patterns are about the model alone."""
+    return Repository(source.path, None, model.download_dir, model.use_modelscope)
 
 
 def read_config(repository: Repository) -> dict[str, Any]:

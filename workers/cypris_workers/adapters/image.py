@@ -17,8 +17,8 @@ from cypris_workers.adapters.weights import Lora, LowRank, TokenRows
 from cypris_workers.checkpoint.stored import type_name
 from cypris_workers.formats.cutting import Cut, Kept
 from cypris_workers.layers.linear import Embedding, MergedLinear
-from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.config import DecoderConfig
+from cypris_workers.models.model import Model
 from cypris_workers.parallel.peers import Peers
 
 UP, DOWN = 2, 1  # Fields of a directory's entry.

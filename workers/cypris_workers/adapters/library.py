@@ -17,20 +17,17 @@ from cypris_proto.description import TextInterface
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import AdapterRead, ReadAdapter
 from cypris_workers.adapters.bank import AdapterBank
-from cypris_workers.adapters.files import list_weights, read_config
+from cypris_workers.adapters.files import list_weights, read_config, repository_of
 from cypris_workers.adapters.names import LayerNames, Table
 from cypris_workers.adapters.own_text import BaseText, read_own_text
 from cypris_workers.adapters.reading import LoraReader, read_soft_prompt
-from cypris_workers.adapters.settings import LoraSettings, check_rank, check_virtual_tokens, read_settings
+from cypris_workers.adapters.settings import LoraSettings, read_settings
 from cypris_workers.adapters.token_rows import BaseTable
 from cypris_workers.adapters.weights import Lora, SoftPrompt
-from cypris_workers.checkpoint.banks import Bank, Matched
 from cypris_workers.checkpoint.base import Checkpoint
-from cypris_workers.checkpoint.files import Repository
-from cypris_workers.checkpoint.matching import Whole
-from cypris_workers.models.family import Family
+from cypris_workers.loading.banks import Bank, Matched
+from cypris_workers.loading.matching import Whole
 
-RANKS, VIRTUAL_TOKENS = (16, 512), (128, 8192)  # The least and the most that `settle` makes room for.
 LONGEST_FAULT = 2000  # Characters. It may quote a file.
 
 log = logging.getLogger(__name__)
@@ -41,42 +38,18 @@ class Base:
     """The model that adapters apply to."""
 
     checkpoint: Checkpoint
-    family: Family
     whole: Whole
     tables: Matched  # The whole embedding and, unless it is tied, the head. Empty if the weights are drawn.
     text: TextInterface | None  # On the rank that describes adapters' own.
-
-
-def settle(options: AdapterConfig, model: ModelConfig) -> AdapterConfig:
-    """Fills in the limits that default to what the named adapters need, and checks given ones, by configs alone."""
-    if not options.has_slots:
-        return options
-    rank, tokens = RANKS[0], VIRTUAL_TOKENS[0]
-    for source in options.named():
-        try:
-            settings = read_settings(read_config(_repository(source, model)), source.kind)
-            if isinstance(settings, LoraSettings):
-                check_rank(settings.lowest_rank, options.max_lora_rank)  # Only tensors tell of a higher one.
-                rank = max(rank, settings.highest_rank)
-            else:
-                check_virtual_tokens(settings.num_virtual_tokens, options.max_prompt_adapter_token)
-                tokens = max(tokens, settings.num_virtual_tokens)
-        except (StartupError, OSError) as error:
-            raise StartupError(f"cannot load the adapter {source.name!r}: {error}") from None
-    return replace(
-        options,
-        max_lora_rank=options.max_lora_rank or min(rank, RANKS[1]),
-        max_prompt_adapter_token=options.max_prompt_adapter_token or min(tokens, VIRTUAL_TOKENS[1]),
-    )
 
 
 class Library:
     def __init__(self, bank: AdapterBank, base: Base, model: ModelConfig, options: AdapterConfig) -> None:
         """`options` are settled."""
         self._bank, self._model, self._options, whole = bank, model, options, base.whole
-        stored = base.checkpoint.sources(whole.shapes, base.family) if base.tables else {}
+        stored = base.checkpoint.sources(whole.shapes, whole.family) if base.tables else {}
         self._tables = _tables_of(base)
-        self._reader = LoraReader(LayerNames(base.family, whole, stored), self._tables, whole.config.tied_head, options)
+        self._reader = LoraReader(LayerNames(whole, stored), self._tables, whole.config.tied_head, options)
         self._text = base.text and BaseText(base.text, _shipped_template(base, model), model.trust_remote_code)
         self._one_at_a_time = threading.Lock()  # It bounds the memory and the cores that loading takes.
         self._lock = threading.Lock()
@@ -84,7 +57,7 @@ class Library:
 
     def load(self, adapter: int, source: AdapterSource) -> AdapterDescription:
         """Its errors say "it", and leave the name to the caller."""
-        repository = _repository(source, self._model)
+        repository = repository_of(source, self._model)
         settings = read_settings(read_config(repository), source.kind)
         tensors = list_weights(repository)
         with self._one_at_a_time:
@@ -122,11 +95,6 @@ class Library:
                 self._bank.drop(order.id)
             self._awaited.discard(order.id)
         return outcome
-
-
-def _repository(source: AdapterSource, model: ModelConfig) -> Repository:
-    """--revision and --ignore-patterns are about the model alone."""
-    return Repository(source.path, None, model.download_dir, model.use_modelscope)
 
 
 def _tables_of(base: Base) -> dict[Table, BaseTable]:

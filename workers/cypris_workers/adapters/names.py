@@ -10,9 +10,8 @@ from collections.abc import Mapping
 from typing import Literal
 
 from cypris_workers.adapters.targets import adaptable
-from cypris_workers.checkpoint.matching import Whole
 from cypris_workers.checkpoint.sources import Source
-from cypris_workers.models.family import Family
+from cypris_workers.loading.matching import Whole
 
 Table = Literal["embedding", "head"]
 
@@ -21,10 +20,10 @@ WRAPPERS = re.compile(r"((base_model|model|language_model|text_model|llm|transfo
 
 
 class LayerNames:
-    def __init__(self, family: Family, whole: Whole, stored: Mapping[str, Source]) -> None:
+    def __init__(self, whole: Whole, stored: Mapping[str, Source]) -> None:
         """`stored` has the checkpoint's own sources, whose names may be those of an older transformers."""
-        model, layers = whole.model, adaptable(whole.model)
-        shapes = {model.head_name: whole.shapes[model.embedding_name], **whole.shapes}
+        family, model, layers = whole.family, whole.model, adaptable(whole.model)
+        shapes = whole.shapes_with_head()
         sources = {name: family.source(name, shape, ()) for name, shape in shapes.items() if name.endswith(".weight")}
         self._ignores = family.ignores
         self._spellings = {_bare(stored[name].name): _bare(sources[name].name) for name in stored.keys() & sources}

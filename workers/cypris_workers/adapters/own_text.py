@@ -19,7 +19,8 @@ from cypris_proto.errors import StartupError
 from cypris_proto.launch import Launch
 from cypris_proto.logs import log_config
 from cypris_proto.process import Child, Parent, run_child
-from cypris_workers.checkpoint.files import TOKENIZER_FILES, Repository, read_json
+from cypris_workers.checkpoint.json_files import read_json
+from cypris_workers.checkpoint.repository import TOKENIZER_FILES, Repository
 from cypris_workers.checkpoint.text import end_tokens_in, find_bos, named_end_token, read_templates, sampling_defaults
 from cypris_workers.checkpoint.tokenizer import (
     SLOW_TOKENIZER_FILES,

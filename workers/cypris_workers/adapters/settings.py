@@ -2,17 +2,17 @@
 
 import math
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import regex  # type: ignore[import-untyped]
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from cypris_proto.adapters import AdapterKind
 from cypris_proto.errors import StartupError
 from cypris_workers.adapters.files import CONFIG
+from cypris_workers.checkpoint.bounds import Positive
 
-Positive = Annotated[int, Meta(ge=1)]
 Modules = list[str] | str | None  # Ends of paths, or one regular expression.
 
 KINDS: dict[str, AdapterKind] = {"LORA": "lora", "PROMPT_TUNING": "soft prompt", "P_TUNING": "soft prompt"}

@@ -1,7 +1,7 @@
 """The layers of a model that a LoRA can apply to."""
 
 from cypris_workers.layers.linear import MergedLinear
-from cypris_workers.models.causal_lm import Model
+from cypris_workers.models.model import Model
 
 
 def adaptable(model: Model) -> dict[str, tuple[int, int]]:

@@ -13,7 +13,8 @@ from cypris_proto.config import ModelConfig
 from cypris_proto.description import TextInterface
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import LastWeights, Naming, Shapes, Weights
-from cypris_workers.checkpoint.files import SMALL_FILES, TOKENIZER_FILES, Repository, matches, read_json
+from cypris_workers.checkpoint.json_files import read_json, section
+from cypris_workers.checkpoint.repository import SMALL_FILES, TOKENIZER_FILES, Repository, matches
 from cypris_workers.checkpoint.sources import Source
 from cypris_workers.checkpoint.stored import FLOAT_TYPES, Stored
 from cypris_workers.checkpoint.tensor_files import list_tensors
@@ -38,7 +39,7 @@ class Folder:
         self.folder = repository.fetch(SMALL_FILES, unwanted=[] if with_tokenizer else TOKENIZER_FILES)
         self.config_path = self.folder / config_name
         self.config = read_json(self.config_path)
-        check_settings(_section(self.config, "quantization_config"))
+        check_settings(section(self.config, "quantization_config"))
         self._last = LastWeights()
 
     def sources(self, shapes: Shapes, naming: Naming) -> dict[str, Source]:
@@ -63,7 +64,7 @@ class Folder:
         settings: dict[str, Any] = {}
         for name in SIDE_FILES:
             settings |= read_json(self.folder / name, required=False)
-        return settings | (_section(self.config, "quantization_config") or _section(self.config, "compression_config"))
+        return settings | (section(self.config, "quantization_config") or section(self.config, "compression_config"))
 
     def text(self, options: ModelConfig, vocab_size: int) -> TextInterface:
         return read_text_interface(options, self._repository, self.folder, vocab_size)
@@ -108,12 +109,6 @@ class Folder:
             if isinstance(named := self.quantization.get("model_file_base_name"), str):
                 yield glob.escape(Path(named).name)
         yield "*"
-
-
-def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(section := config.get(key) or {}, dict):
-        raise StartupError(f"the {key} of config.json is not a JSON object")
-    return section
 
 
 def _merge(files: list[dict[str, Stored]]) -> dict[str, Stored]:

@@ -8,7 +8,7 @@ import threading
 
 from cypris_proto.errors import StartupError
 from cypris_proto.text_files import decode_text, read_text
-from cypris_workers.checkpoint.files import parse_json
+from cypris_workers.checkpoint.json_files import parse_json
 
 MOST_BYTES = 2**20
 MOST_SECONDS = 15

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Checkpoint
-from cypris_workers.checkpoint.files import Repository
 from cypris_workers.checkpoint.folder import SUFFIXES, Folder
 from cypris_workers.checkpoint.gguf import find_gguf
+from cypris_workers.checkpoint.repository import Repository
 
 
 def open_checkpoint(options: ModelConfig) -> Checkpoint:

@@ -10,13 +10,13 @@ from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.assumed import Assumed
 from cypris_workers.checkpoint.assumed.tensors import filled, stand_in
 from cypris_workers.checkpoint.base import Checkpoint
-from cypris_workers.checkpoint.files import Repository
 from cypris_workers.checkpoint.folder import Folder
 from cypris_workers.checkpoint.gguf import Gguf
 from cypris_workers.checkpoint.gguf.header import read_header
 from cypris_workers.checkpoint.gguf.locate import all_present, choose_parts
 from cypris_workers.checkpoint.gguf.remote import hub_header
 from cypris_workers.checkpoint.opening import open_repository
+from cypris_workers.checkpoint.repository import Repository
 
 CONFIG_FILES = ["*config.json", "*.index.json", "modules.json"]
 

@@ -14,6 +14,13 @@ from torch import Tensor
 from cypris_proto.errors import StartupError
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+NAMED_TYPES = {  # As configs and --dtype call them.
+    "half": torch.float16,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float": torch.float32,
+    "float32": torch.float32,
+}
 COPIED_AT_ONCE = 2**24  # Elements. Mapped pages count as the process's memory until they are unmapped.
 MAPPED_FROM = 2**17  # Bytes. Fewer are sooner read than mapped.
 

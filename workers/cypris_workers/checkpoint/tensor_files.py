@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.bounds import Count
 from cypris_workers.checkpoint.stored import Stored, map_tensor
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
 Handle = TypeVar("Handle")
 
 LONGEST_HEADER = 10**8

@@ -11,8 +11,9 @@ from cypris_proto.config import ModelConfig
 from cypris_proto.description import TextInterface, TokenizerFiles
 from cypris_proto.sampling import MAX_REPETITION_PENALTY, MAX_TEMPERATURE, MIN_REPETITION_PENALTY
 from cypris_proto.text_files import read_text
-from cypris_workers.checkpoint.files import TOKENIZER_FILES, TOOL_TEMPLATE, Repository, read_json
 from cypris_workers.checkpoint.given_template import given_template, named_template
+from cypris_workers.checkpoint.json_files import read_json
+from cypris_workers.checkpoint.repository import TOKENIZER_FILES, TOOL_TEMPLATE, Repository
 from cypris_workers.checkpoint.tokenizer import Settings, load_tokenizer, named_tokens
 from cypris_workers.vision.wiring import find_wiring
 

@@ -12,7 +12,8 @@ from tokenizers import Tokenizer
 
 from cypris_proto.errors import StartupError
 from cypris_proto.text_files import read_text
-from cypris_workers.checkpoint.files import TOKENIZER_FILES, Repository, read_json
+from cypris_workers.checkpoint.json_files import read_json
+from cypris_workers.checkpoint.repository import TOKENIZER_FILES, Repository
 
 SLOW_TOKENIZER_FILES = ["*.model", "*.tiktoken", "vocab.*", "merges.txt"]
 OWN_CODE_FILES = ["*.py", "*vocab*", "tokenizer.*"]

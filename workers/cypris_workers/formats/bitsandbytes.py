@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from math import gcd, inf, prod
-from typing import Annotated
 
 import msgspec
 import torch
@@ -10,12 +9,11 @@ from torch import Tensor
 
 from cypris_kernels.packed.layout import Unpacked
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.bounds import Positive
 from cypris_workers.checkpoint.stored import Stored
 from cypris_workers.formats.columns import arrange_evenly
 from cypris_workers.formats.layer import SCALE_TYPES, Layer
 from cypris_workers.formats.quantized import Quantized
-
-Size = Annotated[int, msgspec.Meta(ge=1)]
 
 STATE = "weight.quant_state.bitsandbytes__"
 STORAGE_TYPES = (torch.uint8, torch.int8, *SCALE_TYPES)  # The same bytes, whichever it is.
@@ -28,9 +26,9 @@ NF4 = (
 
 
 class State(msgspec.Struct):
-    blocksize: Size
+    blocksize: Positive
     shape: tuple[int, ...]
-    nested_blocksize: Size | None = None
+    nested_blocksize: Positive | None = None
     nested_offset: float = 0
 
 

@@ -1,16 +1,13 @@
-"""Self-attention over the paged cache, and the batch that carries a step to it."""
+"""Self-attention over the paged cache."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from cypris_kernels.attention import paged_attention
-from cypris_kernels.attention.work import Work
-from cypris_kernels.mamba.state import PagedState, Runs
-from cypris_kernels.paged import PagedKV, Tokens
 from cypris_kernels.rope import HeadNorm, rope_and_store
 from cypris_workers.formats.cutting import Cut
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.linear import Linear, MergedLinear
 from cypris_workers.layers.norm import Norm
 from cypris_workers.layers.parameters import blank
@@ -18,20 +15,6 @@ from cypris_workers.layers.splitting import Splittable
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import Share
-
-
-@dataclass(frozen=True)
-class Batch:
-    token_ids: Tensor  # [tokens] int32
-    tokens: Tokens
-    work: Work
-    caches: dict[int, PagedKV]  # By layer.
-    angles: dict[int, Tensor]  # The rotary table, of the layers that have one.
-    states: dict[int, PagedState]  # Of the recurrent layers.
-    runs: Runs | None  # If there are any.
-    taps: tuple[tuple[int, Tensor], ...] = ()  # Layers, each with a place for the residual stream that enters it.
-    put_images: Callable[[Tensor], Tensor] | None = None  # Into the embeddings, [tokens, hidden].
-    segments: Tensor | None = None  # [tokens] int32: 1 in the second of two texts.
 
 
 class Attention(nn.Module, Splittable):

@@ -14,7 +14,7 @@ from cypris_kernels.attention.tiles import MOST_LATENT_HEADS
 from cypris_kernels.latent import LatentInputs, multiply_heads, store_latents
 from cypris_proto.description import Buffer
 from cypris_workers.formats.cutting import Cut
-from cypris_workers.layers.attention import Batch
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.costs import Costly, Costs
 from cypris_workers.layers.linear import Linear
 from cypris_workers.layers.norm import Norm

@@ -8,7 +8,7 @@ from cypris_kernels.mamba.scan import ScanInputs, ScanWeights, selective_scan
 from cypris_kernels.mamba.selection import split_and_norm
 from cypris_proto.description import Buffer
 from cypris_workers.formats.cutting import Cut
-from cypris_workers.layers.attention import Batch
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.costs import Costly, Costs
 from cypris_workers.layers.linear import Linear
 from cypris_workers.layers.norm import Norm

@@ -145,6 +145,11 @@ def checkpoint_tensors(model: nn.Module) -> Iterator[tuple[str, Target]]:
             yield from zip((f"{part}.{kind}" for part in paths), pieces, strict=True)
 
 
+def tensor_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """By their checkpoint names, of a model whose matrices are still plain."""
+    return {name: tuple(target.shape) for name, target in checkpoint_tensors(model) if isinstance(target, Tensor)}
+
+
 def matrix_layers(model: nn.Module) -> dict[str, Matrix]:
     return {path: layer for path, layer in model.named_modules() if isinstance(layer, Matrix)}
 

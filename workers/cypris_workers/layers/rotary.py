@@ -10,8 +10,7 @@ from torch import Tensor
 
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-
-Factor = Annotated[float, Meta(gt=0)]
+from cypris_workers.checkpoint.bounds import Factor
 
 
 class Rotary(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="default"):

@@ -3,25 +3,24 @@
 import re
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
-from msgspec import Meta
 
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.bounds import Count, Size
 from cypris_workers.checkpoint.sources import Source, has_layer, renamed
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.mlp import Mlp
 from cypris_workers.layers.norm import Norm
 from cypris_workers.layers.rotary import Rotary, no_rotary
-from cypris_workers.models.causal_lm import Ends, Model
+from cypris_workers.models.causal_lm import Ends
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.models.encoder import Encoder, PostNormLayer
-from cypris_workers.models.family import Names, Native, Size
-
-Count = Annotated[int, Meta(ge=0)]
+from cypris_workers.models.model import Model
+from cypris_workers.models.native import Names, Native
 
 EMBEDDINGS = {
     "model.embed_tokens": "embeddings.word_embeddings",

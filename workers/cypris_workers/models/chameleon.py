@@ -9,12 +9,15 @@ from torch import Tensor
 
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
-from cypris_workers.layers.attention import Attention, Batch
+from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.layers.attention import Attention
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.norm import Norm
-from cypris_workers.models.causal_lm import CausalLM, Ends, Layer, Model, PreNormLayer
+from cypris_workers.models.causal_lm import CausalLM, Ends, Layer, PreNormLayer
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Names, Size
 from cypris_workers.models.llama import Llama
+from cypris_workers.models.model import Model
+from cypris_workers.models.native import Names
 
 HEAD_NORM_EPS = 1e-5
 IMAGE_CODE = "IMGIMG"  # So begin the tokens that stand for the codes of an image.

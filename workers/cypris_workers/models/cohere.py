@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
-from cypris_workers.layers.attention import Attention, Batch
+from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.layers.attention import Attention
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.norm import Norm
 from cypris_workers.models.causal_lm import Ends, Layer
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Names, Native, Size
+from cypris_workers.models.native import Names, Native
 
 
 class ParallelLayer(Layer):

@@ -10,15 +10,15 @@ from msgspec import Meta
 
 from cypris_kernels.experts import Routing
 from cypris_proto.config import ModelConfig
+from cypris_workers.checkpoint.bounds import Count, Factor, Size
 from cypris_workers.checkpoint.sources import Source, of_experts
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.layers.latent_attention import LatentAttention, LatentShape
 from cypris_workers.layers.rotary import Rotary, YarnRotary
 from cypris_workers.models.causal_lm import Layer, PreNormLayer
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Amount, Names, Native, Size
+from cypris_workers.models.native import Names, Native
 
-Count = Annotated[int, Meta(ge=0)]
 Method = Literal["greedy", "group_limited_greedy", "noaux_tc"]
 Scores = Literal["softmax", "sigmoid"]
 
@@ -46,7 +46,7 @@ class DeepseekV2(Native, kw_only=True):
     n_group: Size | None = None
     topk_group: Size | None = None
     norm_topk_prob: bool = False
-    routed_scaling_factor: Amount = 1.0
+    routed_scaling_factor: Factor = 1.0
 
     def decoder(self, options: ModelConfig) -> DecoderConfig:
         return replace(super().decoder(options), head_size=self.kv_lora_rank, latent=True, overflows_float16=True)
@@ -108,7 +108,7 @@ class DeepseekV3(DeepseekV2, kw_only=True):
     n_group: Size | None = 8
     topk_group: Size | None = 4
     norm_topk_prob: bool = True
-    routed_scaling_factor: Amount = 2.5
+    routed_scaling_factor: Factor = 2.5
 
     def routed_factor(self) -> float:
         return self.routed_scaling_factor

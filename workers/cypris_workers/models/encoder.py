@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from cypris_workers.layers.attention import Batch
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.norm import Norm
 from cypris_workers.layers.parameters import blank
 from cypris_workers.models.causal_lm import CausalLM, Ends, Layer, PreNormLayer

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import fields
 
+from cypris_workers.checkpoint.json_files import architecture_in
 from cypris_workers.models import (
     chameleon,
     cohere,
@@ -20,9 +21,10 @@ from cypris_workers.models import (
     qwen_moe,
     qwen_vl,
 )
-from cypris_workers.models.family import Family, Native, read_keys
+from cypris_workers.models.family import Family
+from cypris_workers.models.native import Native, read_keys
 from cypris_workers.vision.language import LanguageModel
-from cypris_workers.vision.wiring import architecture_in, find_wiring
+from cypris_workers.vision.wiring import find_wiring
 
 NATIVE: tuple[type[Native], ...] = (
     llama.Llama,
@@ -52,11 +54,11 @@ _BY_ARCHITECTURE = {name.lower(): family for family in NATIVE for name in family
 _BY_MODEL_TYPE = {name: family for family in NATIVE for name in family.MODEL_TYPES}
 
 
-def read_family(raw: dict[str, Any], *, quietly: bool = False) -> Family:
+def read_family(raw: dict[str, Any]) -> Family:
     """Of a vision-language model, that of its language model."""
     if wiring := find_wiring(raw):
-        return LanguageModel(_read_own(_completed(wiring.text_config(raw)), quietly), wiring, raw)
-    return _read_own(raw, quietly)
+        return LanguageModel(_read_own(_completed(wiring.text_config(raw))), wiring, raw)
+    return _read_own(raw)
 
 
 def _completed(text: dict[str, Any]) -> dict[str, Any]:
@@ -71,11 +73,11 @@ def _completed(text: dict[str, Any]) -> dict[str, Any]:
     return {key: defaults[key] for key in missing if key in defaults} | text
 
 
-def _read_own(raw: dict[str, Any], quietly: bool) -> Family:
+def _read_own(raw: dict[str, Any]) -> Family:
     name, by_type = architecture_in(raw), _BY_MODEL_TYPE.get(str(raw.get("model_type")))
     by_name = _BY_ARCHITECTURE.get(name.lower()) if name else by_type
     if not by_name:
         from cypris_workers.models.fallback import Fallback  # It imports transformers, which takes seconds.
 
-        return Fallback(raw, name, quietly=quietly)
+        return Fallback(raw, name)
     return read_keys(by_type or by_name, raw)  # Like transformers, go by model_type where the two disagree.

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from cypris_kernels.norm import NormStyle
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.bounds import Factor, Size
 from cypris_workers.checkpoint.sources import Source
-from cypris_workers.layers.attention import Attention, Batch
+from cypris_workers.layers.attention import Attention
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.norm import Norm
 from cypris_workers.layers.rotary import LinearRotary, Rotary, parse_rotary
 from cypris_workers.models.causal_lm import Ends, Layer
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Amount, Names, Native, Size
+from cypris_workers.models.native import Names, Native
 
 
 class SandwichLayer(Layer):
@@ -78,12 +80,12 @@ class Gemma2(Gemma, kw_only=True):
     num_attention_heads: Size = 8
     num_key_value_heads: Size | None = 4
     hidden_act: str = msgspec.field(default="gelu_pytorch_tanh", name="hidden_activation")
-    query_pre_attn_scalar: Amount = 256
+    query_pre_attn_scalar: Factor = 256
     sliding_window: Size | None = 4096
     sliding_window_pattern: Size = 2  # The last of each so many layers sees everything.
     layer_types: list[str] | None = None
-    attn_logit_softcapping: Amount | None = 50.0
-    final_logit_softcapping: Amount | None = 30.0
+    attn_logit_softcapping: Factor | None = 50.0
+    final_logit_softcapping: Factor | None = 30.0
 
     def decoder(self, options: ModelConfig) -> DecoderConfig:
         return replace(super().decoder(options), overflows_float16=True)
@@ -119,10 +121,10 @@ class Gemma3(Gemma2, kw_only=True):
     vocab_size: Size = 262208
     max_position_embeddings: Size = 131072
     sliding_window_pattern: Size = 6
-    attn_logit_softcapping: Amount | None = None
-    final_logit_softcapping: Amount | None = None
+    attn_logit_softcapping: Factor | None = None
+    final_logit_softcapping: Factor | None = None
     rope_theta: float | None = 1e6
-    rope_local_base_freq: Amount = 1e4
+    rope_local_base_freq: Factor = 1e4
     window_rope_parameters: dict[str, Any] | None = None
 
     @classmethod

@@ -15,7 +15,7 @@ from cypris_workers.layers.norm import Norm
 from cypris_workers.layers.rotary import Rotary, no_rotary
 from cypris_workers.models.causal_lm import Ends
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Names, Native
+from cypris_workers.models.native import Names, Native
 
 KEYS = {
     "hidden_size": "n_embd",

@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 from cypris_kernels.experts import Clamp, Routing
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.bounds import Factor, Size
 from cypris_workers.checkpoint.sources import EXPERTS_TENSOR, Source, transposed
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Amount, Names, Native, Size
+from cypris_workers.models.native import Names, Native
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 PLAIN_OR_MXFP4 = re.compile(r".+\.(gate_up|down)_proj(_bias|_blocks|_scales)?")
@@ -32,8 +33,8 @@ class GptOss(Native, kw_only=True):
     layer_types: list[str] | None = None
     num_local_experts: Size = 128
     num_experts_per_tok: Size = 4
-    swiglu_limit: Amount = 7.0
-    swiglu_alpha: Amount = 1.702
+    swiglu_limit: Factor = 7.0
+    swiglu_alpha: Factor = 1.702
 
     @classmethod
     def keys_in(cls, raw: dict[str, Any]) -> dict[str, Any]:

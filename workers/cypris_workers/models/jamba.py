@@ -11,13 +11,14 @@ from cypris_kernels.mamba.convolution import MOST_TAPS
 from cypris_kernels.mamba.scan import MOST_MODES
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.checkpoint.sources import Source, of_experts, renamed
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.layers.mamba import Mamba
 from cypris_workers.layers.rotary import Rotary, no_rotary
 from cypris_workers.models.causal_lm import Layer, PreNormLayer
 from cypris_workers.models.config import DecoderConfig, Recurrence
-from cypris_workers.models.family import Names, Native, Size
+from cypris_workers.models.native import Names, Native
 
 SPELLINGS = {
     "model.norm": "model.final_layernorm",

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import ClassVar
 
 from cypris_proto.config import ModelConfig
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.mlp import Mlp
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Names, Native, Size
+from cypris_workers.models.native import Names, Native
 
 
 class Llama(Native, kw_only=True):

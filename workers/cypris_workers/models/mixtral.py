@@ -5,11 +5,12 @@ from typing import ClassVar
 
 from cypris_kernels.experts import Routing
 from cypris_proto.config import ModelConfig
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.checkpoint.sources import Source, has_layer, of_experts
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Names, Size
 from cypris_workers.models.llama import Mistral
+from cypris_workers.models.native import Names
 
 
 class Mixtral(Mistral, kw_only=True):

@@ -3,10 +3,11 @@
 from typing import Any, ClassVar
 
 from cypris_kernels.norm import NormStyle
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.layers.mlp import Mlp
 from cypris_workers.layers.norm import Norm
-from cypris_workers.models.family import Names, Size
 from cypris_workers.models.llama import Llama
+from cypris_workers.models.native import Names
 
 
 class Nemotron(Llama, kw_only=True):

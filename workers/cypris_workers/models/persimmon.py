@@ -8,12 +8,13 @@ import torch
 
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.checkpoint.sources import Source, renamed, rows_of
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.mlp import Mlp
 from cypris_workers.layers.norm import Norm
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Names, Native, Size
+from cypris_workers.models.native import Names, Native
 
 SPELLINGS = {
     "model.norm": "model.final_layernorm",

@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.checkpoint.sources import Source, joined
-from cypris_workers.models.family import Names, Native, Size
+from cypris_workers.models.native import Names, Native
 
 
 class Phi3(Native, kw_only=True):

@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 
 from cypris_kernels.experts import Routing
 from cypris_proto.config import ModelConfig
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.checkpoint.sources import Source, of_experts
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.models.causal_lm import Layer, PreNormLayer
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Names, Size
 from cypris_workers.models.llama import Qwen3
+from cypris_workers.models.native import Names
 
 
 class Qwen3Moe(Qwen3, kw_only=True):

@@ -7,9 +7,10 @@ import msgspec
 
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Names, Size
 from cypris_workers.models.llama import Qwen2
+from cypris_workers.models.native import Names
 
 USUAL_SECTIONS = [16, 24, 24]  # The pairs of lanes for time, row and column.
 

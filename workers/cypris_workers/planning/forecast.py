@@ -13,7 +13,7 @@ from cypris_workers.checkpoint.assumed import Assumed
 from cypris_workers.checkpoint.base import Checkpoint
 from cypris_workers.checkpoint.outline import outline_checkpoint
 from cypris_workers.device import choose_device, describe_device, describe_host
-from cypris_workers.loader import Loader
+from cypris_workers.loading.rank import open_rank
 from cypris_workers.parallel.peers import Links, Peers
 from cypris_workers.runner.memory import CUDA_CONTEXT
 from cypris_workers.speculation.opening import Opener
@@ -56,7 +56,7 @@ def _describe(launch: PlanLaunch, opener: Opener, rank: int, devices: list[Devic
     peers, device = Peers(launch.parallel, rank), devices[rank % len(devices)]
     if len(devices) < launch.parallel.ranks:
         peers.links = Links(nccl=False)
-    return Loader(launch.model, launch.engine, peers, torch.device(device.kind), opener).describe(device, host)
+    return open_rank(launch.model, launch.engine, peers, torch.device(device.kind), opener).describe(device, host)
 
 
 def _less_contexts(rank: RankDescription, ranks: list[RankDescription]) -> RankDescription:

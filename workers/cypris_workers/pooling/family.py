@@ -4,11 +4,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from cypris_proto.config import ModelConfig
+from cypris_proto.description import Abilities
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.sources import Source, has_layer
-from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.models.family import Family
+from cypris_workers.models.model import Model
 from cypris_workers.pooling.head import HEAD, Head
 from cypris_workers.pooling.recipe import Dense, Recipe
 
@@ -34,6 +35,9 @@ class PoolingFamily:
             raise StartupError("config.json has is_causal false, which recurrent layers cannot follow")
         windows = [window and window + 1 for window in config.windows]  # A token sees so many on each side.
         return replace(config, looks_ahead=True, is_encoder=not self._generates, windows=windows)
+
+    def abilities(self, config: DecoderConfig) -> Abilities:
+        return Abilities(config.generates, self.recipe.interface(config.hidden, self.sees_ahead))
 
     def build(self, config: DecoderConfig, held: range) -> Model:
         model = self.wiring.build(config, held)

@@ -12,7 +12,7 @@ from cypris_kernels.attention.work import Ints
 from cypris_kernels.pooling import RUN_FIELDS, pool_runs
 from cypris_proto.description import Buffer, Sizes
 from cypris_proto.worker_messages import NewRow, Step
-from cypris_workers.models.causal_lm import Model
+from cypris_workers.models.model import Model
 from cypris_workers.pooling.head import HEAD
 from cypris_workers.pooling.recipe import Mode, Recipe
 from cypris_workers.runner.launching.buckets import step_buckets

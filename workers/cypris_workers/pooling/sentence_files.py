@@ -12,9 +12,10 @@ from cypris_proto.errors import StartupError
 from cypris_proto.pooling import ScoreActivation
 from cypris_proto.text_files import read_text
 from cypris_workers.checkpoint.base import Weights
-from cypris_workers.checkpoint.files import Repository, parse_json
+from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.json_files import parse_json
+from cypris_workers.checkpoint.repository import Repository
 from cypris_workers.checkpoint.tensor_files import list_tensors
-from cypris_workers.models.family import Size
 from cypris_workers.pooling.head import ACTIVATIONS
 from cypris_workers.pooling.recipe import Dense, Mode, Normalize, Recipe, Stage, Truncate
 

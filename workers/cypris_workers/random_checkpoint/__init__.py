@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.files import read_json
+from cypris_workers.checkpoint.json_files import read_json
 from cypris_workers.random_checkpoint.safetensors_files import describe_format, write_safetensors
 from cypris_workers.random_checkpoint.shapes import SHAPES
 from cypris_workers.random_checkpoint.tokenizer import write_tokenizer

@@ -11,7 +11,7 @@ from cypris_proto.config import EngineConfig
 from cypris_proto.description import Buffer, MemoryNeeds, Sizes, most_lines
 from cypris_proto.sampling import MAX_BANS, MAX_LOGIT_BIASES
 from cypris_workers.grammars.messages import mask_words
-from cypris_workers.layers.placement import Placement
+from cypris_workers.loading.placement import Placement
 from cypris_workers.pooling.pooler import POOLING_LAUNCHES, pooler_bytes
 from cypris_workers.runner.inputs.annotations import marks_bytes
 from cypris_workers.runner.launching.buckets import step_buckets

@@ -16,8 +16,8 @@ from cypris_proto.pooling import Pool
 from cypris_proto.sampling import Sampling
 from cypris_proto.worker_messages import NewRow, Prepare, Prepared, Step, StepResult
 from cypris_workers.adapters.bank import AdapterBank
-from cypris_workers.layers.attention import Batch
-from cypris_workers.models.causal_lm import Model
+from cypris_workers.layers.batch import Batch
+from cypris_workers.models.model import Model
 from cypris_workers.pooling.pooler import PendingVectors, Pooler
 from cypris_workers.progress import progress_bar
 from cypris_workers.runner.inputs.annotations import marks_for

@@ -9,7 +9,7 @@ from torch import Tensor
 from cypris_kernels.paged import Tokens
 from cypris_proto.description import DrafterDescription, TextInterface
 from cypris_proto.errors import StartupError
-from cypris_workers.model_loader import ModelLoader
+from cypris_workers.loading.shard import Shard
 from cypris_workers.speculation.network_drafter import NetworkDrafter
 
 LEAST_AGREEMENT = 0.95  # Models of one family differ in a few reserved tokens.
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class DraftModel(NetworkDrafter):
-    def __init__(self, draft: ModelLoader, target: ModelLoader, longest_length: int) -> None:
+    def __init__(self, draft: Shard, target: Shard, longest_length: int) -> None:
         if draft.config.recurrence:
             raise StartupError("its recurrent layers cannot take back a rejected draft")
         size, length = draft.placement.device_bytes, min(longest_length, draft.config.rotary.default_length)

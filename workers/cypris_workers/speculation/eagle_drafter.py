@@ -12,7 +12,7 @@ from cypris_kernels.paged_lines import read_lines, write_lines
 from cypris_proto.config import EngineConfig, ParallelConfig
 from cypris_proto.description import Buffer, DrafterDescription
 from cypris_workers.layers.costs import Costs
-from cypris_workers.model_loader import ModelLoader
+from cypris_workers.loading.shard import Shard
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import share_of
 from cypris_workers.runner.memory import Addition
@@ -21,7 +21,7 @@ from cypris_workers.speculation.network_drafter import NetworkDrafter
 
 
 class EagleDrafter(NetworkDrafter):
-    def __init__(self, head: HeadLoader, target: ModelLoader, longest_length: int) -> None:
+    def __init__(self, head: HeadLoader, target: Shard, longest_length: int) -> None:
         config, alone, setup = head.config, Peers(ParallelConfig(), 0), target.setup
         feature_layers = -(-config.hidden // (2 * config.kv_heads * config.head_size))
         config = replace(config, windows=config.windows * (1 + feature_layers))

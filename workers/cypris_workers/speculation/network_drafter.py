@@ -16,8 +16,8 @@ from cypris_kernels.paged import Tokens
 from cypris_proto.config import MOST_DRAFTS, EngineConfig
 from cypris_proto.description import Buffer, DrafterDescription, widest_group
 from cypris_proto.worker_messages import Step
-from cypris_workers.layers.attention import Batch
-from cypris_workers.models.causal_lm import Model
+from cypris_workers.layers.batch import Batch
+from cypris_workers.models.model import Model
 from cypris_workers.runner.inputs.layout import Layout
 from cypris_workers.runner.inputs.step_inputs import ForwardShape, StepInputs
 from cypris_workers.runner.launching.buckets import doubling

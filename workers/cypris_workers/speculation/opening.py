@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from cypris_proto.config import EngineConfig, ModelConfig, ParallelConfig, SpeculationConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Checkpoint
-from cypris_workers.model_loader import ModelLoader
+from cypris_workers.loading.shard import Shard, open_shard
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.speculation.draft_model import DraftModel
 from cypris_workers.speculation.drafter import Drafter
@@ -17,7 +17,7 @@ from cypris_workers.speculation.lookup import Lookup
 Opener = Callable[[ModelConfig], Checkpoint]
 
 
-def open_drafter(options: SpeculationConfig, target: ModelLoader, opener: Opener) -> Drafter | None:
+def open_drafter(options: SpeculationConfig, target: Shard, opener: Opener) -> Drafter | None:
     if not options.drafts:
         return None
     if target.peers.stages > 1:
@@ -41,8 +41,8 @@ def open_drafter(options: SpeculationConfig, target: ModelLoader, opener: Opener
         if is_head:
             return EagleDrafter(_open_head(checkpoint, own, options, target), target, longest)
         peers = target.peers if options.speculative_draft_tensor_parallel_size > 1 else Peers(ParallelConfig(), 0)
-        title = "Draft model" if target.peers.rank == 0 else None
-        return DraftModel(ModelLoader(checkpoint, own, EngineConfig(), peers, target.device, title), target, longest)
+        draft = open_shard(checkpoint, own, EngineConfig(), peers, target.device, "Draft model")
+        return DraftModel(draft, target, longest)
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def blaming_drafter(options: SpeculationConfig) -> Iterator[None]:
         raise StartupError(f"--speculative-model {options.speculative_model}: {error}") from error
 
 
-def _open_head(checkpoint: Checkpoint, own: ModelConfig, options: SpeculationConfig, target: ModelLoader) -> HeadLoader:
+def _open_head(checkpoint: Checkpoint, own: ModelConfig, options: SpeculationConfig, target: Shard) -> HeadLoader:
     if options.speculative_model_quantization != "none" or options.speculative_draft_tensor_parallel_size > 1:
         raise StartupError(
             "each rank runs an EAGLE-3 head whole and as it is stored: leave out --speculative-model-quantization "

@@ -3,20 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import msgspec
 import torch
-from msgspec import Meta, Struct
+from msgspec import Struct
 from torch import Tensor, nn
 
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.json_files import Json
 from cypris_workers.checkpoint.sources import Source
-from cypris_workers.vision.wiring import Json, Names
+from cypris_workers.vision.wiring import Names
 
 Keys = TypeVar("Keys", bound=Struct)
 Arrays = dict[str, Tensor]
-Size = Annotated[int, Meta(ge=1)]
 
 PATCHES_AT_ONCE = 8192  # Enough to keep a GPU busy.
 

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from cypris_proto.config import ModelConfig
+from cypris_workers.checkpoint.json_files import Json, architecture_in, section
 from cypris_workers.checkpoint.sources import Source, changed
-from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.models.family import Family
-from cypris_workers.vision.wiring import Json, Wiring, architecture_in, section
+from cypris_workers.models.model import Model
+from cypris_workers.vision.wiring import Wiring
 
 # How checkpoints begin its tensors' names, and how it would on its own. The first that fits counts.
 PREFIXES = {

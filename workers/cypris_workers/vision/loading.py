@@ -1,7 +1,6 @@
 """A rank's tower: described from headers, then loaded and run."""
 
 import importlib
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -14,17 +13,18 @@ from cypris_proto.byte_sizes import show_size
 from cypris_proto.description import Buffer
 from cypris_proto.errors import StartupError
 from cypris_proto.images import ArrayType, ImageInterface
+from cypris_workers.checkpoint.json_files import Json
 from cypris_workers.checkpoint.stored import some, type_name
-from cypris_workers.checkpoint.weights import draw_tensors, load_tensors
-from cypris_workers.layers.placement import Placement
-from cypris_workers.model_loader import ModelLoader
+from cypris_workers.loading.filling import draw_tensors, load_tensors
+from cypris_workers.loading.placement import Placement
+from cypris_workers.loading.shard import Shard
+from cypris_workers.remarks import remarks
 from cypris_workers.runner.inputs.image_features import features_bytes
 from cypris_workers.runner.memory import MIB, Addition
 from cypris_workers.vision.encoder import Arrays, Encoder, Settings
 from cypris_workers.vision.matching import match_tower
 from cypris_workers.vision.opening import Vision
 from cypris_workers.vision.skeleton import build_encoder, move_buffers
-from cypris_workers.vision.wiring import Json
 
 # Not cuDNN's, which makes a plan for each new shape.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -36,20 +36,18 @@ SHAPES = {"size", "crop_size", "patch_size", "temporal_patch_size", "merge_size"
 SHAPES |= {"image_seq_length", "image_feature_size", "num_img_tokens"}
 WAY_OUT = "--language-model-only serves the model without images"
 
-log = logging.getLogger(__name__)
-
 
 class LoadedTower:
     """Touches no device before `allocate`."""
 
-    def __init__(self, vision: Vision, base: ModelLoader, longest_prompt: int) -> None:
-        self._device, self._seed = base.device, base.options.seed or 0
+    def __init__(self, vision: Vision, shard: Shard, longest_prompt: int) -> None:
+        self._device, self._seed = shard.device, shard.options.seed or 0
         module, _, name = vision.wiring.encoder.partition(".")
         kind = getattr(importlib.import_module(f"cypris_workers.vision.encoders.{module}"), name)
-        self._dtype, self._threads = _choose_dtype(kind, base), torch.get_num_threads()
-        image_processor = _adjusted(kind, vision.image_processor, base.options.mm_processor_kwargs or {})
-        settings = Settings(base.checkpoint.config, image_processor, vision.processor, base.config.hidden)
-        table = base.tables.get(base.whole.model.embedding_name)
+        self._dtype, self._threads = _choose_dtype(kind, shard), torch.get_num_threads()
+        image_processor = _adjusted(kind, vision.image_processor, shard.options.mm_processor_kwargs or {})
+        settings = Settings(shard.checkpoint.config, image_processor, vision.processor, shard.config.hidden)
+        table = shard.tables.get(shard.whole.model.embedding_name)
         with _blaming_tower():
             self._encoder = build_encoder(kind, settings)
             self._weights = match_tower(self._encoder, vision.wiring, vision.folder, table) if vision.folder else None
@@ -68,10 +66,9 @@ class LoadedTower:
             arrays = sum(array.numel() for array in self._encoder.sample(most).values()) * (element + 3)
         results = 3 * most * settings.hidden * element
         self.scratch_bytes = self._encoder.scratch_bytes(most, element) + arrays + results + SLACK
-        self._lines = features_bytes(self.interface, base.setup)
-        if base.peers.rank == 0:
-            size = show_size(self._placement.device_bytes)
-            log.info("Vision tower: %s of %s. An image takes up to %d tokens.", size, self.interface.dtype, most)
+        self._lines = features_bytes(self.interface, shard.setup)
+        size = show_size(self._placement.device_bytes)
+        remarks.info("Vision tower: %s of %s. An image takes up to %d tokens.", size, self.interface.dtype, most)
 
     def needs(self) -> Addition:
         buffers = sum(buffer.nbytes for buffer in self._encoder.buffers())
@@ -126,11 +123,11 @@ def _adjusted(kind: type[Encoder], image_processor: Json, changes: Json) -> Json
     return kind.adjust(image_processor, changes)
 
 
-def _choose_dtype(kind: type[Encoder], base: ModelLoader) -> torch.dtype:
+def _choose_dtype(kind: type[Encoder], shard: Shard) -> torch.dtype:
     """On a CPU without instructions for 16 bits, torch multiplies them several times more slowly than float32."""
-    overflows = base.dtype == torch.float16 and kind.OVERFLOWS_FLOAT16 and base.options.dtype == "auto"
-    own = torch.bfloat16 if overflows else base.dtype
-    is_fast = base.device.type == "cuda" or (own == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    overflows = shard.dtype == torch.float16 and kind.OVERFLOWS_FLOAT16 and shard.options.dtype == "auto"
+    own = torch.bfloat16 if overflows else shard.dtype
+    is_fast = shard.device.type == "cuda" or (own == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
     return own if is_fast else torch.float32
 
 

@@ -2,10 +2,10 @@
 
 import re
 
-from cypris_workers.checkpoint.banks import Bank, Matched
 from cypris_workers.checkpoint.folder import Folder
 from cypris_workers.checkpoint.sources import Weight, changed, unpacked
-from cypris_workers.checkpoint.weights import check_tensors
+from cypris_workers.loading.banks import Bank, Matched
+from cypris_workers.loading.checking import check_tensors
 from cypris_workers.vision.encoder import Encoder
 from cypris_workers.vision.wiring import Wiring
 

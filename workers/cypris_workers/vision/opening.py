@@ -1,6 +1,5 @@
 """Decides whether a checkpoint is served with its tower, and reads its processor's settings."""
 
-import logging
 from dataclasses import dataclass
 
 from cypris_proto.config import ModelConfig
@@ -8,14 +7,13 @@ from cypris_proto.description import Abilities
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.assumed import Assumed
 from cypris_workers.checkpoint.base import Checkpoint
-from cypris_workers.checkpoint.files import read_json
 from cypris_workers.checkpoint.folder import Folder
-from cypris_workers.vision.wiring import Json, Wiring, architecture_in, find_wiring, section
+from cypris_workers.checkpoint.json_files import Json, architecture_in, read_json, section
+from cypris_workers.remarks import remarks
+from cypris_workers.vision.wiring import Wiring, find_wiring
 
 MOST_IMAGES = 64
 SIGNS_OF_A_TOWER = ("vision_config", "mm_vision_tower", "img_processor")
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Vision:
     folder: Folder | None  # With its weights, unless they are drawn or assumed.
 
 
-def find_vision(checkpoint: Checkpoint, options: ModelConfig, *, quietly: bool) -> Vision | str:
+def find_vision(checkpoint: Checkpoint, options: ModelConfig) -> Vision | str:
     """Or why the model takes no images."""
     raw = checkpoint.config
     if not checkpoint.folder:
@@ -42,8 +40,8 @@ def find_vision(checkpoint: Checkpoint, options: ModelConfig, *, quietly: bool) 
         return "the server was started with --limit-mm-per-prompt image=0"
     name = architecture_in(raw) or raw.get("model_type")
     found = _open(checkpoint, wiring, options, most_images) if wiring else f"the tower of {name} is not supported"
-    if isinstance(found, str) and not quietly:
-        log.info("Serving only text, because %s.", found)
+    if isinstance(found, str):
+        remarks.info("Serving only text, because %s.", found)
     return found
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.json_files import Json, architecture_in, section
 
 Names = tuple[str, ...]
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,14 +184,3 @@ def find_wiring(raw: Json) -> Wiring | None:
         if is_unnamed or name in map(str.lower, wiring.architectures):
             return wiring
     return None
-
-
-def architecture_in(raw: Json) -> str | None:
-    names = raw.get("architectures")
-    return str(names[0]) if isinstance(names, list) and names else None
-
-
-def section(raw: Json, key: str) -> Json:
-    if not isinstance(found := raw.get(key) or {}, dict):
-        raise StartupError(f"the {key} of config.json is not a JSON object")
-    return found

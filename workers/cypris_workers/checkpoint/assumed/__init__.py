@@ -12,7 +12,7 @@ from cypris_workers.checkpoint.assumed.tensors import filled, stand_in
 from cypris_workers.checkpoint.base import LastWeights, Naming, Shapes, Weights
 from cypris_workers.checkpoint.folder import Folder
 from cypris_workers.checkpoint.sources import Source
-from cypris_workers.device import DTYPES
+from cypris_workers.checkpoint.stored import NAMED_TYPES
 from cypris_workers.formats.detect import check_settings, gather_layers
 from cypris_workers.formats.layer import Layer
 
@@ -59,5 +59,5 @@ class Assumed:
 
     def _dtype(self, *, is_quantized: bool) -> torch.dtype:
         """Quantizers save 16 bits even under a config that says float32."""
-        dtype = DTYPES.get(str(self.config.get("dtype") or self.config.get("torch_dtype")), torch.float32)
+        dtype = NAMED_TYPES.get(str(self.config.get("dtype") or self.config.get("torch_dtype")), torch.float32)
         return torch.float16 if is_quantized and dtype == torch.float32 else dtype

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Callable
-from typing import Annotated, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 import torch
-from msgspec import Meta, Struct
+from msgspec import Struct
 from torch import Tensor
 
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.assumed.tensors import filled, of_bytes, packed_zeros, shuffled_groups
+from cypris_workers.checkpoint.bounds import Positive
 from cypris_workers.formats import mxfp4
 from cypris_workers.formats.bitsandbytes import NF4, NF4_BLOCK, STATE
 from cypris_workers.formats.compressed_tensors import find_scheme, matches_pattern
@@ -24,7 +25,6 @@ from cypris_workers.formats.marlin import TILE_INPUTS
 Keys = TypeVar("Keys", bound=Struct)
 Parts = dict[str, Tensor] | None
 Method = Callable[[Layer, torch.dtype], Parts]
-Size = Annotated[int, Meta(ge=1)]
 Names = list[str] | None
 
 ENDS = ("lm_head", "embed_tokens")  # A method sees these and the projections.
@@ -56,7 +56,7 @@ class Awq(Grouped, kw_only=True):
 
 
 class Fp8(Struct):
-    weight_block_size: tuple[Size, Size] | None = None
+    weight_block_size: tuple[Positive, Positive] | None = None
     ignored_layers: Names = None
     modules_to_not_convert: Names = None
 
@@ -71,7 +71,7 @@ class CompressedWeights(Grouped, kw_only=True):
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
     group_size: int | None = None
-    block_structure: tuple[Size, Size] | None = None
+    block_structure: tuple[Positive, Positive] | None = None
     actorder: str | bool | None = None
 
 

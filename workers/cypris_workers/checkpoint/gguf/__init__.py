@@ -7,7 +7,6 @@ from cypris_proto.config import ModelConfig
 from cypris_proto.description import TextInterface
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Checkpoint, Naming, Shapes, Weights
-from cypris_workers.checkpoint.files import Repository
 from cypris_workers.checkpoint.gguf.config import read_architecture, read_config
 from cypris_workers.checkpoint.gguf.header import Entry, Header, Metadata, read_header
 from cypris_workers.checkpoint.gguf.locate import locate
@@ -15,6 +14,7 @@ from cypris_workers.checkpoint.gguf.names import find_sources
 from cypris_workers.checkpoint.gguf.stated import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS, Stated
 from cypris_workers.checkpoint.gguf.tensors import Mapper, join_expansion, map_entries, open_tensor
 from cypris_workers.checkpoint.gguf.tokenizer import Vocabulary
+from cypris_workers.checkpoint.repository import Repository
 from cypris_workers.checkpoint.sources import Source
 from cypris_workers.checkpoint.stored import map_tensor
 from cypris_workers.checkpoint.text import build_text_interface

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Literal
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.gguf.header import Metadata, Size
-from cypris_workers.checkpoint.gguf.stated import Config, Count, Factor, Length, Stated
+from cypris_workers.checkpoint.bounds import Count, Size
+from cypris_workers.checkpoint.gguf.header import Metadata
+from cypris_workers.checkpoint.gguf.stated import Config, FiniteFactor, Stated
 
 ROUTER = "ffn_gate_inp.weight"
 SOFTMAX, SIGMOID = 1, 2
@@ -64,7 +65,7 @@ def _gemma2(file: Stated) -> Config:
 def _gemma3(file: Stated) -> Config:
     return _gemma(file, "gemma3_text", window=0, period=6, layers_at_27b=62) | {
         "final_logit_softcapping": file.get("final_logit_softcapping", float, 0) or None,
-        "rope_local_base_freq": file.get("rope.freq_base_swa", Factor, 1e4),
+        "rope_local_base_freq": file.get("rope.freq_base_swa", FiniteFactor, 1e4),
     }
 
 
@@ -92,7 +93,7 @@ def _phi3(file: Stated) -> Config:
     return {
         "model_type": "phi3",
         **file.heads(partly_turned=True) | file.rms_norm() | file.rope(),
-        "original_max_position_embeddings": file.get("rope.scaling.original_context_length", Length, 4096),
+        "original_max_position_embeddings": file.get("rope.scaling.original_context_length", Size, 4096),
         "sliding_window": file.get("attention.sliding_window", Count, 0) or None,
     }
 

@@ -7,11 +7,12 @@ import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.bounds import Size
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
@@ -21,7 +22,6 @@ MOST_ITEMS = 2**22
 LONGEST_STRING = 2**27  # A whole tokenizer.json may be one.
 MOST_DIMENSIONS = 4
 
-Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 
 _LENGTH = struct.Struct("<Q")
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.files import Repository, matches
 from cypris_workers.checkpoint.folder import NOT_WEIGHTS
 from cypris_workers.checkpoint.gguf.header import has_magic
+from cypris_workers.checkpoint.repository import Repository, matches
 
 PART_NUMBER = re.compile(r"-\d{5}-of-(\d{5})(?=(\.gguf)?$)", re.IGNORECASE)
 TYPE_LABEL = re.compile(r"(?<![a-z0-9])([it]?q\d(_[a-z0-9]{1,3})+|b?fp?(16|32))(?![a-z0-9_])", re.IGNORECASE)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.files import Repository
 from cypris_workers.checkpoint.gguf.header import CutShortError, Header, parse_header, read_header
+from cypris_workers.checkpoint.repository import Repository
 
 FIRST_BYTES = 2**22  # A header takes 1 to 10 MB, nearly all of it for the vocabulary.
 LONGEST_HEADER = 2**29

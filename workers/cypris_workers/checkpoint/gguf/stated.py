@@ -8,7 +8,8 @@ import torch
 from msgspec import Meta
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.gguf.header import Metadata, Size
+from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.gguf.header import Metadata
 from cypris_workers.checkpoint.stored import Stored, type_name
 from cypris_workers.models.config import LARGEST_HEAD
 
@@ -17,9 +18,7 @@ DIVISORS, SHORT_DIVISORS, LONG_DIVISORS = "rope_freqs.weight", "rope_factors_sho
 YARN_KEYS = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 
 Config = dict[str, Any]
-Factor = Annotated[float, Meta(gt=0, le=1e30)]
-Length = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+FiniteFactor = Annotated[float, Meta(gt=0, le=1e30)]
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Stated:
             "intermediate_size": self.get("feed_forward_length"),
             "num_hidden_layers": self.layers,
             "num_attention_heads": self.get("attention.head_count"),
-            "max_position_embeddings": self.get("context_length", Length),
+            "max_position_embeddings": self.get("context_length", Size),
             "tie_word_embeddings": HEAD not in self.tensors,
             "dtype": type_name(self._dtype()),
         }
@@ -78,10 +77,10 @@ class Stated:
         return {"num_key_value_heads": kv_heads, "head_dim": size, "partial_rotary_factor": share}
 
     def rms_norm(self) -> Config:
-        return {"rms_norm_eps": self.get("attention.layer_norm_rms_epsilon", Factor)}
+        return {"rms_norm_eps": self.get("attention.layer_norm_rms_epsilon", FiniteFactor)}
 
     def layer_norm(self, key: str) -> Config:
-        return {key: self.get("attention.layer_norm_epsilon", Factor)}
+        return {key: self.get("attention.layer_norm_epsilon", FiniteFactor)}
 
     def biases(self) -> Config:
         return {"attention_bias": self.has_qkv_bias, "mlp_bias": self.has("ffn_up.bias")}
@@ -91,10 +90,13 @@ class Stated:
 
     def rope(self, **yarn: object) -> Config:
         """`yarn` has what that scaling needs besides the usual keys."""
-        return {"rope_theta": self.get("rope.freq_base", Factor, 1e4), "rope_scaling": self._rope_scaling(yarn)}
+        return {"rope_theta": self.get("rope.freq_base", FiniteFactor, 1e4), "rope_scaling": self._rope_scaling(yarn)}
 
     def _rope_scaling(self, yarn: Config) -> Config:
-        kind, amplitude = self.get("rope.scaling.type", str, "linear"), self.get("rope.scaling.attn_factor", Factor, 1)
+        kind, amplitude = (
+            self.get("rope.scaling.type", str, "linear"),
+            self.get("rope.scaling.attn_factor", FiniteFactor, 1),
+        )
         if self.architecture == "phi3" and LONG_DIVISORS in self.tensors:
             short, long = self._divisors(SHORT_DIVISORS), self._divisors(LONG_DIVISORS)
             return {"short_factor": short, "long_factor": long, "attention_factor": amplitude}
@@ -108,9 +110,9 @@ class Stated:
             raise self.refusal(f"has {kind} RoPE scaling on top of {DIVISORS}: that is not supported")
         return {
             "type": kind,
-            "factor": self.get(key, Factor),
-            "original_max_position_embeddings": self.get("rope.scaling.original_context_length", Length, None),
-            **{field: self.get(f"rope.scaling.{own}", Factor, None) for field, own in YARN_KEYS.items()},
+            "factor": self.get(key, FiniteFactor),
+            "original_max_position_embeddings": self.get("rope.scaling.original_context_length", Size, None),
+            **{field: self.get(f"rope.scaling.{own}", FiniteFactor, None) for field, own in YARN_KEYS.items()},
             **yarn,
         }
 

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.gguf.header import Metadata
-from cypris_workers.checkpoint.gguf.splitting import SPLITTINGS, UNNAMED
+from cypris_workers.checkpoint.gguf.pre_tokenizers import SPLITTINGS, UNNAMED
 from cypris_workers.checkpoint.tokenizer import Settings
 
 PREFIX = "tokenizer.ggml"

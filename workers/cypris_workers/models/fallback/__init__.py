@@ -1,6 +1,5 @@
 """Serves a decoder that has no wiring file, by running transformers' own model with our layers in it."""
 
-import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,16 +11,15 @@ from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.sources import Source
 from cypris_workers.layers.rotary import Rotary, parse_rotary
-from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.config import DecoderConfig, check_heads
 from cypris_workers.models.fallback.model import PREFIX, AdaptedModel
 from cypris_workers.models.fallback.names import Names
 from cypris_workers.models.fallback.probe import Probe
 from cypris_workers.models.fallback.skeleton import Blueprint, UnservableError
+from cypris_workers.models.model import Model
+from cypris_workers.remarks import remarks
 
 EXTENDING = ("linear", "dynamic", "yarn")  # The kinds of RoPE that reach beyond max_position_embeddings.
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +34,8 @@ class AdaptedConfig(DecoderConfig):
 
 
 class Fallback:
-    def __init__(self, raw: dict[str, Any], name: str | None, *, quietly: bool) -> None:
+    def __init__(self, raw: dict[str, Any], name: str | None) -> None:
         self._name, self._dtype = name or raw.get("model_type"), raw.get("dtype") or raw.get("torch_dtype")
-        self._is_quiet = quietly
         with self._refusing():
             self._blueprint = Blueprint(raw, name)
 
@@ -48,8 +45,7 @@ class Fallback:
             self._anatomy = anatomy = Probe(self._blueprint, rotary.longest_length).examine()
             self._names = Names(whole := self._blueprint.build(), anatomy.joint.unused)
         check_heads(*anatomy.heads)
-        if not self._is_quiet:
-            self._announce()
+        self._announce()
         return AdaptedConfig(
             architecture=self._blueprint.name,
             vocab_size=anatomy.vocab_size,
@@ -84,9 +80,11 @@ class Fallback:
 
     def _announce(self) -> None:
         served = "the text model" if self._blueprint.is_multimodal else "the model"
-        log.info("%s has no native family, so the fallback runs %s of transformers.", self._name, served)
+        remarks.info("%s has no native family, so the fallback runs %s of transformers.", self._name, served)
         if not self._anatomy.is_capturable:
-            log.warning("%s exchanges values with the host in each step, so it runs without CUDA graphs.", self._name)
+            remarks.warning(
+                "%s exchanges values with the host in each step, so it runs without CUDA graphs.", self._name
+            )
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

@@ -18,15 +18,15 @@ from cypris_kernels.experts import Routing
 from cypris_kernels.packed import stacked_linear
 from cypris_kernels.rope import rope_and_store
 from cypris_proto.description import Buffer
-from cypris_workers.layers.attention import Batch
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.costs import Costly, Costs
 from cypris_workers.layers.linear import Linear
 from cypris_workers.layers.splitting import Splittable
-from cypris_workers.models.causal_lm import Model
 from cypris_workers.models.fallback.attention import Call
 from cypris_workers.models.fallback.experts import CHOICE_LAUNCHES, ChosenExperts, is_experts
 from cypris_workers.models.fallback.halves import Halves
 from cypris_workers.models.fallback.probe import Anatomy
+from cypris_workers.models.model import Model
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import Share
 

@@ -15,7 +15,7 @@ from cypris_kernels.attention.work import Ints
 from cypris_kernels.paged import Tokens
 from cypris_proto.description import Buffer, Sizes
 from cypris_proto.worker_messages import NewRow
-from cypris_workers.layers.attention import Batch
+from cypris_workers.layers.batch import Batch
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.runner.inputs.image_features import Features
 from cypris_workers.runner.inputs.layout import Layout

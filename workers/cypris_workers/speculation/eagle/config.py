@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from cypris_proto.errors import StartupError
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.models.config import DecoderConfig
-from cypris_workers.models.family import Names, Size
 from cypris_workers.models.llama import Llama
+from cypris_workers.models.native import Names
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 

@@ -5,10 +5,12 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from cypris_workers.layers.attention import Attention, Batch
+from cypris_workers.layers.attention import Attention
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.linear import Embedding, Linear, MergedLinear
-from cypris_workers.models.causal_lm import CausalLM, Model
+from cypris_workers.models.causal_lm import CausalLM
 from cypris_workers.models.config import DecoderConfig
+from cypris_workers.models.model import Model
 from cypris_workers.speculation.eagle.config import HeadConfig
 
 

@@ -9,17 +9,19 @@ from torch import Tensor
 
 from cypris_proto.config import ModelConfig, ParallelConfig
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.banks import Matched
 from cypris_workers.checkpoint.base import Checkpoint
 from cypris_workers.checkpoint.folder import Folder
 from cypris_workers.checkpoint.sources import unpacked
 from cypris_workers.checkpoint.stored import Stored
-from cypris_workers.checkpoint.weights import check_tensors, draw_tensors, load_tensors
 from cypris_workers.layers.parameters import checkpoint_tensors, matrix_names
-from cypris_workers.layers.placement import Placement
-from cypris_workers.layers.splitting import take_share
-from cypris_workers.models.causal_lm import CausalLM, Model
+from cypris_workers.loading.banks import Matched
+from cypris_workers.loading.checking import check_tensors
+from cypris_workers.loading.filling import draw_tensors, load_tensors
+from cypris_workers.loading.placement import Placement
+from cypris_workers.loading.splitting import take_share
+from cypris_workers.models.causal_lm import CausalLM
 from cypris_workers.models.config import DecoderConfig
+from cypris_workers.models.model import Model
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import share_of
 from cypris_workers.speculation.eagle.config import HeadConfig

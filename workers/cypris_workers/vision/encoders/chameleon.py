@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 from transformers.models.chameleon import modeling_chameleon as theirs
 
+from cypris_workers.checkpoint.json_files import section
 from cypris_workers.layers.parameters import blank
 from cypris_workers.vision.encoder import Arrays, Encoder, Settings
 from cypris_workers.vision.encoders.tiled import config_of
-from cypris_workers.vision.wiring import Names, section
+from cypris_workers.vision.wiring import Names
 
 MAPS_AT_ONCE = 8  # Of the first level's size: a block's input, its steps, and a convolution's workspace.
 

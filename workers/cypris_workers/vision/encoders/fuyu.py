@@ -6,13 +6,14 @@ import torch
 from msgspec import Struct
 from torch import Tensor, nn
 
-from cypris_workers.vision.encoder import Arrays, Encoder, Settings, Size
+from cypris_workers.checkpoint.bounds import Positive
+from cypris_workers.vision.encoder import Arrays, Encoder, Settings
 from cypris_workers.vision.wiring import Names
 
 
 class Box(Struct, frozen=True):
-    height: Size
-    width: Size
+    height: Positive
+    width: Positive
 
 
 class Canvas(Struct):

@@ -8,8 +8,9 @@ from msgspec import Meta, Struct
 from torch import Tensor, nn
 from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionConfig, Idefics2VisionTransformer
 
+from cypris_workers.checkpoint.json_files import section
 from cypris_workers.vision.encoder import PATCHES_AT_ONCE, Arrays, Encoder, Settings, by_few_tiles, layer_bytes
-from cypris_workers.vision.wiring import Names, section
+from cypris_workers.vision.wiring import Names
 
 HEAD_SIZE = 128
 SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from transformers.models.clip.modeling_clip import CLIPVisionConfig, CLIPVisionModel
 
+from cypris_workers.checkpoint.json_files import section
 from cypris_workers.vision.encoder import Arrays, Encoder, Settings, by_few_tiles, layer_bytes, tiles_at_once
-from cypris_workers.vision.wiring import Names, section
+from cypris_workers.vision.wiring import Names
 
 CROP, PATCH = 336, 14  # In pixels.
 PATCHES, SIDE = (CROP // PATCH) ** 2, CROP // PATCH // 2  # A crop's patches, and its features along a side.

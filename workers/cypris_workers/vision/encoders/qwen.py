@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad, rms_norm, scaled_dot_product_attention
 from transformers.initialization import no_init_weights
 
+from cypris_workers.checkpoint.bounds import Positive
+from cypris_workers.checkpoint.json_files import Json, section
 from cypris_workers.checkpoint.sources import Source, changed
-from cypris_workers.vision.encoder import PATCHES_AT_ONCE, Arrays, Encoder, Settings, Size, layer_bytes
+from cypris_workers.vision.encoder import PATCHES_AT_ONCE, Arrays, Encoder, Settings, layer_bytes
 from cypris_workers.vision.encoders.tiled import config_of
-from cypris_workers.vision.wiring import Json, Names, section
+from cypris_workers.vision.wiring import Names
 
 Groups = list[tuple[int, int]]  # Runs of equal windows: how many, and the patches of each.
 
@@ -31,8 +33,8 @@ WIDEST_RATIO = 200  # The processor refuses narrower images.
 
 
 class Area(Struct):
-    min_pixels: Size
-    max_pixels: Size
+    min_pixels: Positive
+    max_pixels: Positive
 
 
 class Qwen2Vl(Encoder):

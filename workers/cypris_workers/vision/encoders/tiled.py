@@ -10,8 +10,10 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from cypris_proto.errors import StartupError
-from cypris_workers.vision.encoder import Arrays, Encoder, Settings, Size, by_few_tiles, layer_bytes, tiles_at_once
-from cypris_workers.vision.wiring import Json, Names
+from cypris_workers.checkpoint.bounds import Positive
+from cypris_workers.checkpoint.json_files import Json
+from cypris_workers.vision.encoder import Arrays, Encoder, Settings, by_few_tiles, layer_bytes, tiles_at_once
+from cypris_workers.vision.wiring import Names
 
 # Keys of a config that say how to run the model, and not what it is.
 HABITS = {"auto_map", "quantization_config", "return_dict", "torchscript", "output_attentions", "output_hidden_states"}
@@ -87,7 +89,7 @@ class Tiled(Encoder):
 
 
 class Edge(Struct):
-    longest_edge: Size
+    longest_edge: Positive
 
 
 class Splitting(Struct):
@@ -147,8 +149,8 @@ class Gemma3(Tiled):
 
 class Cropping(Struct):
     crop_to_patches: bool = True
-    min_patches: Size = 1
-    max_patches: Size = 12
+    min_patches: Positive = 1
+    max_patches: Positive = 12
 
 
 class InternVl(Tiled):

@@ -2,28 +2,29 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.banks import Bank, Matched
 from cypris_workers.checkpoint.base import Checkpoint, Shapes, Weights
-from cypris_workers.checkpoint.sources import unpacked
+from cypris_workers.checkpoint.sources import Source, unpacked
 from cypris_workers.checkpoint.stored import Stored
-from cypris_workers.checkpoint.weights import check_tensors
-from cypris_workers.layers.parameters import MatrixBank, checkpoint_tensors, matrix_layers, matrix_names
-from cypris_workers.models.causal_lm import Model
+from cypris_workers.layers.parameters import MatrixBank, matrix_layers, matrix_names, tensor_shapes
+from cypris_workers.loading.banks import Bank, Matched
+from cypris_workers.loading.checking import check_tensors
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.models.family import Family
+from cypris_workers.models.model import Model
 
 
 @dataclass(frozen=True)
 class Whole:
     """A model with all its layers, before it is split or placed."""
 
+    family: Family
     config: DecoderConfig
     model: Model
     shapes: Shapes
@@ -36,16 +37,27 @@ class Whole:
             if "overflow" not in str(error).lower():
                 raise
             raise StartupError("the model's config has sizes that no tensor can have") from None
-        tensors = checkpoint_tensors(model)
-        return cls(config, model, {name: tuple(t.shape) for name, t in tensors if isinstance(t, torch.Tensor)})
+        return cls(family, config, model, tensor_shapes(model))
 
     @property
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    @property
+    def table_names(self) -> tuple[str, str]:
+        """Of the embedding and the head. `shapes` lacks a head that is tied."""
+        return self.model.embedding_name, self.model.head_name
+
+    def shapes_with_head(self) -> Shapes:
+        embedding, head = self.table_names
+        return {head: self.shapes[embedding], **self.shapes}
+
     def matrices(self) -> set[str]:
         """The names of the tensors that may stay packed."""
         return matrix_names(self.model)
+
+    def projections(self) -> set[str]:
+        return self.matrices().difference(self.table_names)
 
     def banks(self) -> set[str]:
         """The names of the tensors whose first axis is the experts."""
@@ -67,39 +79,54 @@ def _no_collections() -> Iterator[None]:
 
 @_no_collections()
 def match_weights(
-    checkpoint: Checkpoint, family: Family, whole: Whole, side_weights: Callable[[], Weights] = dict
+    checkpoint: Checkpoint, whole: Whole, side_weights: Callable[[], Weights] = dict
 ) -> tuple[Whole, Matched]:
     """The weights have the model's names, apart from harmless extras. The model may turn out to have its own head.
 
     `side_weights` lie in files of their own, and are asked for only if the checkpoint lacks something.
     """
-    embedding, head = whole.model.embedding_name, whole.model.head_name
-    sources = checkpoint.sources({head: whole.shapes[embedding], **whole.shapes}, family)
-    keys = {name: source.names for name, source in sources.items()}
-    projections = {key for name in whole.matrices() - {embedding, head} for key in keys[name]}
-    found = checkpoint.weights({key: sources[name].shape for name in sources for key in keys[name]}, projections)
-    if not whole.config.generates:
-        if (unused := found.pop(sources[head].name, None)) and whole.config.tied_head:
-            found.setdefault(sources[embedding].name, unused)
-    elif whole.config.tied_head and not _tie_head(found, sources[embedding].name, sources[head].name):
-        whole = Whole.of(family, replace(whole.config, tied_head=False))
-    needed = {key: sources[name].shape for name in whole.shapes for key in keys[name]}
-    found |= side_weights() if needed.keys() - found.keys() else {}
-    found = {name: tensor for name, tensor in found.items() if name in needed or not family.ignores(name)}
-    check_tensors(needed, found)
+    sources = checkpoint.sources(whole.shapes_with_head(), whole.family)
+    projections = _stored_shapes(sources, whole.projections())
+    found = checkpoint.weights(_stored_shapes(sources, sources.keys()), projections)
+    whole = _settle_head(whole, sources, found)
 
-    weights: Matched = {name: tensor for name, tensor in found.items() if name not in needed}
+    needed = _stored_shapes(sources, whole.shapes)
+    if needed.keys() - found.keys():
+        found |= side_weights()
+    extras = {key: tensor for key, tensor in found.items() if key not in needed and not whole.family.ignores(key)}
+    check_tensors(needed, {key: tensor for key, tensor in found.items() if key in needed or key in extras})
+    return whole, {**extras, **_take_parts(whole, sources, found)}
+
+
+def _stored_shapes(sources: dict[str, Source], names: Iterable[str]) -> Shapes:
+    """Of the checkpoint's tensors that fill these of the model's."""
+    return {key: sources[name].shape for name in names for key in sources[name].names}
+
+
+def _take_parts(whole: Whole, sources: dict[str, Source], found: Weights) -> Matched:
     matrices, banks = whole.matrices(), whole.banks()
+    weights: Matched = {}
     for name, shape in whole.shapes.items():
         source = sources[name]
-        taken = [source.take(found[key]) for key in keys[name]]
-        if name in banks:
-            weights[name] = (
-                Bank.of(taken, shape[0]) if source.experts else Bank.of_stack(taken[0], shape[0], source.rows)
-            )
-        else:
+        taken = [source.take(found[key]) for key in source.names]
+        if name not in banks:
             weights[name] = taken[0] if name in matrices else unpacked(taken[0])
-    return whole, weights
+        elif source.experts:
+            weights[name] = Bank.of(taken, shape[0])
+        else:
+            weights[name] = Bank.of_stack(taken[0], shape[0], source.rows)
+    return weights
+
+
+def _settle_head(whole: Whole, sources: dict[str, Source], found: Weights) -> Whole:
+    """Leaves a head among the `found` only if the model that it returns has one of its own."""
+    embedding, head = (sources[name].name for name in whole.table_names)
+    if not whole.config.generates:
+        if (unused := found.pop(head, None)) and whole.config.tied_head:
+            found.setdefault(embedding, unused)
+    elif whole.config.tied_head and not _tie_head(found, embedding, head):
+        return Whole.of(whole.family, replace(whole.config, tied_head=False))
+    return whole
 
 
 def _tie_head(weights: Weights, embedding_name: str, head_name: str) -> bool:

@@ -1,6 +1,5 @@
 """Decides whether a model generates, pools or does both, from --task, its architecture and its files."""
 
-import logging
 import re
 from dataclasses import replace
 from typing import Any
@@ -10,14 +9,17 @@ import msgspec
 from cypris_proto.config import EngineConfig, ModelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Checkpoint
-from cypris_workers.checkpoint.files import Repository
+from cypris_workers.checkpoint.bounds import Size
 from cypris_workers.checkpoint.folder import Folder
+from cypris_workers.checkpoint.repository import Repository
 from cypris_workers.models.bert import ENCODERS, Bert
 from cypris_workers.models.families import NATIVE, read_family
-from cypris_workers.models.family import Family, Native, Size, read_keys
+from cypris_workers.models.family import Family
+from cypris_workers.models.native import Native, read_keys
 from cypris_workers.pooling.family import PoolingFamily, lacks_prefix
 from cypris_workers.pooling.recipe import Dense, Normalize, PoolerConfig, Recipe
 from cypris_workers.pooling.sentence_files import SentenceFiles, score_activation
+from cypris_workers.remarks import remarks
 from cypris_workers.vision.language import LanguageModel
 from cypris_workers.vision.wiring import find_wiring
 
@@ -26,17 +28,15 @@ PLAIN_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
 DECODER_TYPES = {name for family in NATIVE for name in family.MODEL_TYPES}
 SERVED = f"Those that pool are the encoders {', '.join(ENCODERS)}, and the decoders with a native family"
 
-log = logging.getLogger(__name__)
 
-
-def choose_family(checkpoint: Checkpoint, options: ModelConfig, engine: EngineConfig, *, quietly: bool) -> Family:
+def choose_family(checkpoint: Checkpoint, options: ModelConfig, engine: EngineConfig) -> Family:
     """A `PoolingFamily`, unless the model only generates."""
-    return _Choice(checkpoint, options, engine, quietly).family()
+    return _Choice(checkpoint, options, engine).family()
 
 
 class _Choice:
-    def __init__(self, checkpoint: Checkpoint, options: ModelConfig, engine: EngineConfig, quietly: bool) -> None:
-        self._raw, self._options, self._engine, self._is_quiet = checkpoint.config, options, engine, quietly
+    def __init__(self, checkpoint: Checkpoint, options: ModelConfig, engine: EngineConfig) -> None:
+        self._raw, self._options, self._engine = checkpoint.config, options, engine
         self._files = SentenceFiles(checkpoint.folder, Repository.of(options))
         self._overrides = PoolerConfig.of(options.pooler_config)
         names, self._type = self._raw.get("architectures"), str(self._raw.get("model_type"))
@@ -56,11 +56,11 @@ class _Choice:
         if task not in ("auto", "generate") or self._is_headless:
             return self._pooling(self._wiring(), generates=False)
         try:
-            family = read_family(self._raw, quietly=self._is_quiet)
+            family = read_family(self._raw)
         except StartupError as error:
             raise StartupError(f"{error}. {SERVED}") if self._files.exist else error from None
         if self._sees_ahead:
-            self._warn("config.json has is_causal false, but text is generated with causal attention.")
+            remarks.warning("config.json has is_causal false, but text is generated with causal attention.")
         if task == "generate" or not (self._files.exist or self._options.pooler_config):
             return family
         try:
@@ -68,7 +68,7 @@ class _Choice:
         except StartupError as error:
             if self._options.pooler_config:
                 raise
-            self._warn(f"The model generates, but serves no embeddings: {error}.")
+            remarks.warning("The model generates, but serves no embeddings: %s.", error)
             return family
 
     def _is_bare_decoder(self) -> bool:
@@ -151,10 +151,6 @@ class _Choice:
 
     def _cannot_pool(self) -> StartupError:
         return StartupError(f"the architecture {self._name or self._type} cannot pool. {SERVED}")
-
-    def _warn(self, message: str) -> None:
-        if not self._is_quiet:
-            log.warning("%s", message)
 
 
 class _ClassifierKeys(msgspec.Struct):

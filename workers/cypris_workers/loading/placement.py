@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from cypris_kernels.packed.layout import Packed
-from cypris_workers.layers.offload import STAGING_SLOTS, Prefetcher, spread_over
 from cypris_workers.layers.parameters import Matrix, MatrixBank, matrix_layers
+from cypris_workers.loading.offload import STAGING_SLOTS, Prefetcher, spread_over
 from cypris_workers.pinning import host_block
 
 ALIGNMENT = 256  # Bytes, as cuBLAS likes them.

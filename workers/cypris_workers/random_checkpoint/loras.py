@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from cypris_proto.errors import StartupError
 from cypris_proto.launch import AdaptersLaunch
 from cypris_proto.process import Parent, run_child
-from cypris_workers.checkpoint.files import read_json
+from cypris_workers.checkpoint.json_files import read_json
 from cypris_workers.random_checkpoint.shapes import SHAPES, WEIGHT_STD, tensor_sizes
 
 BASE = "random weights"  # In place of a model's name. Only a folder with it is ever overwritten.

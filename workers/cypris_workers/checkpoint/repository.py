@@ -1,6 +1,5 @@
 """Finds a model's files, downloading only those that are asked for."""
 
-import json
 import os
 import sys
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ from typing import Any, Self
 
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-from cypris_proto.text_files import read_text
 from cypris_workers.checkpoint.modelscope import ModelScope
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -108,23 +106,3 @@ def _strays(patterns: list[str]) -> list[str]:
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
-
-
-def parse_json(text: str) -> Any:
-    """It takes NaN and Infinity, which transformers writes, but no lone surrogate, which nothing can encode."""
-    contents = json.loads(text)
-    if "\\ud" in text.lower():
-        json.dumps(contents, ensure_ascii=False).encode()
-    return contents
-
-
-def read_json(path: Path, *, required: bool = True, most_bytes: int | None = None) -> dict[str, Any]:
-    if not required and not path.exists():
-        return {}
-    try:
-        contents = parse_json(read_text(path, most_bytes))
-    except (ValueError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(contents, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
-    return contents

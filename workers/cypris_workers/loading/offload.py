@@ -7,9 +7,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cypris_proto.config import EngineConfig
 from cypris_workers.layers.parameters import Matrix
+from cypris_workers.remarks import remarks
 
 STAGING_SLOTS = 2  # One is read while the other is filled.
+
+
+def bytes_to_offload(engine: EngineConfig, device: torch.device) -> float:
+    if device.type == "cuda":
+        return engine.cpu_offload_gb * 2**30
+    if engine.cpu_offload_gb:
+        remarks.warning("Ignoring --cpu-offload-gb: on a CPU, all weights are in host memory.")
+    return 0
 
 
 def spread_over(sizes: Mapping[Matrix, int], wanted: float) -> list[Matrix]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from cypris_kernels.packed.layout import UNUSED, Unpacked
 from cypris_workers.checkpoint.sources import Weight, unpacked
 from cypris_workers.checkpoint.stored import Stored
-from cypris_workers.formats.common import common_layout, conformed
+from cypris_workers.formats.conforming import common_layout, conformed
 from cypris_workers.formats.cutting import Cut
 from cypris_workers.formats.quantized import Quantized
 

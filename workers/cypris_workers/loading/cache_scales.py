@@ -4,7 +4,6 @@ They are used as they are, whichever type they were made for. A float's precisio
 those for e4m3 or for integers (with a zero point too) leave no value beyond 448, which both float8 types hold.
 """
 
-import logging
 import re
 from collections.abc import Mapping
 
@@ -14,16 +13,15 @@ from torch import Tensor
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.stored import FLOAT_TYPES, Stored, type_name
 from cypris_workers.models.config import DecoderConfig
+from cypris_workers.remarks import remarks
 
 # For the keys and for the values. The first that a layer has counts.
 SPELLINGS = (("k_scale", "k_proj.output_scale", "kv_scale"), ("v_scale", "v_proj.output_scale", "kv_scale"))
 NAME = re.compile(r"layers\.(\d+)\.(?:.+\.)?((?:k|v|kv)_scale|[kv]_proj\.output_scale)$")
 REMEDY = "calibrate the checkpoint again, or use --kv-cache-dtype auto"
 
-log = logging.getLogger(__name__)
 
-
-def read_cache_scales(weights: Mapping[str, object], config: DecoderConfig, *, quietly: bool = False) -> Tensor:
+def read_cache_scales(weights: Mapping[str, object], config: DecoderConfig) -> Tensor:
     """[layers, 2, kv heads] float32 on the CPU, keys first. It is 1 where the checkpoint has none."""
     found = {
         (int(match[1]), match[2]): tensor
@@ -37,13 +35,11 @@ def read_cache_scales(weights: Mapping[str, object], config: DecoderConfig, *, q
             if tensor := next((found[layer, each] for each in spellings if (layer, each) in found), None):
                 scales[layer, part] = _read(tensor, config.kv_heads)
                 used += 1
-    if quietly:
-        return scales
     if used:
         message = "The FP8 KV cache takes %d of its %d scales from the checkpoint. They range from %.3g to %.3g."
-        log.info(message, used, 2 * len(scales), scales.min(), scales.max())
+        remarks.info(message, used, 2 * len(scales), scales.min(), scales.max())
     else:
-        log.info("The checkpoint has no scales for the FP8 KV cache, so they are 1.")
+        remarks.info("The checkpoint has no scales for the FP8 KV cache, so they are 1.")
     return scales
 
 
