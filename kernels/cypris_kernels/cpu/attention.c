@@ -19,6 +19,7 @@ typedef struct {
     const char *queries, *sinks;
     const int32_t *reaches;  // The last position that each token sees.
     Size value_size;  // Less than the head size if the cache is latent: its values are then the keys' first lanes.
+    Size invariant;  // Then no run takes the way for tokens that see alike, since a chunk's ends shape the runs.
     double scale, soft_cap;
 } Attention;
 
@@ -211,7 +212,7 @@ static void attend_alike_run(const Attention *job, Size token, Size count, Size 
 
 INLINE int see_alike(const Attention *job, Size first, Size last) {
     const Paged *p = &job->paged;
-    int is_plain = !job->soft_cap && !job->sinks && job->value_size == p->head_size;
+    int is_plain = !job->invariant && !job->soft_cap && !job->sinks && job->value_size == p->head_size;
     return is_plain && first < last && job->reaches[first] == job->reaches[last] && p->positions[last] < p->window;
 }
 

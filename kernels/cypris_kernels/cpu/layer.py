@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from cypris_kernels import invariance
 from cypris_kernels.cpu import TYPES, address, call, once_per_object
 from cypris_kernels.paged import PagedKV, Tokens
 
@@ -18,7 +19,7 @@ CACHE_TYPES = TYPES | {torch.float8_e4m3fn: 8, torch.float8_e5m2: 9}  # As in fl
 FUNCTIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "relu2": 4}  # As in layer.c.
 
 _CACHE, _ACTIVATION = struct.Struct("10q"), struct.Struct("7q")
-_NORM, _ROPE, _ATTENTION = struct.Struct("10q d"), struct.Struct("80s 5q 13q d"), struct.Struct("80s 5q 5q 2d")
+_NORM, _ROPE, _ATTENTION = struct.Struct("10q d"), struct.Struct("80s 5q 13q d"), struct.Struct("80s 5q 6q 2d")
 
 
 def add_norm_cpu(
@@ -78,7 +79,7 @@ def paged_attention_cpu(
     out = queries.new_empty((count, heads, value_size))
     paged = _describe(cache), tokens.rows.data_ptr(), tokens.positions.data_ptr(), count, heads, TYPES[out.dtype]
     tensors = out.data_ptr(), queries.data_ptr(), address(sinks), tokens.last_seen.data_ptr()
-    call("paged_attention", _ATTENTION.pack(*paged, *tensors, value_size, scale, soft_cap or 0))
+    call("paged_attention", _ATTENTION.pack(*paged, *tensors, value_size, invariance.required(), scale, soft_cap or 0))
     return out
 
 

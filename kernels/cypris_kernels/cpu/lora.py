@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from cypris_kernels.activation import silu_gate_reference
 from cypris_kernels.cpu import TYPES, call
+from cypris_kernels.cpu.layer import activate_cpu
 
 if TYPE_CHECKING:
     from cypris_kernels.lora.slots import Selection, Site
@@ -21,4 +21,4 @@ def add_low_rank_cpu(out: Tensor, x: Tensor, site: "Site", selection: "Selection
     tensors = map(Tensor.data_ptr, (out, x, weights, directory, selection.token_slots))
     sizes = len(x), weights.shape[1], directory.shape[1], site.entry, site.inputs, parts
     call("add_low_rank", _LOW_RANK.pack(*tensors, TYPES[x.dtype], *sizes, *(*site.outputs, 0, 0)[:3]))
-    return silu_gate_reference(out) if gated else out
+    return activate_cpu(out, "silu", gated=True) if gated else out

@@ -3,6 +3,7 @@
 // One token multiplies the weights as they are decoded. For more, four rows at a time are decoded into the first-level
 // cache and multiplied with every token. Arithmetic is float32, unless the activations have only 16 bits and fixed
 // point is faster: then tokens and decoded rows are scaled to 16-bit integers, which lose about as much as float16.
+// The second way gives a token the same bits among any others, so an invariant product takes it for one token too.
 
 #include <stdlib.h>
 
@@ -23,7 +24,7 @@ typedef struct {
     Matrix matrix;
     char *out;
     const char *x, *bias;
-    Size type, bias_type, tokens, gated;
+    Size type, bias_type, tokens, gated, invariant;
 } Product;
 
 typedef struct {
@@ -89,7 +90,8 @@ typedef struct {
     Size pace;
 } Pass;
 
-// Adds the products with the next few lines to their sums.
+// Adds the products with the next few lines to their sums. Every height of tile must round alike, so it is not left to
+// the compiler whether to fuse.
 INLINE void multiply_tile(int fixed, int tokens, Pass *pass) {
     Floats sums[4][4] = {0}, x[4];
     for (Size word = 0; word < pass->words; word += LANES, pass->ahead += pass->pace) {
@@ -98,7 +100,8 @@ INLINE void multiply_tile(int fixed, int tokens, Pass *pass) {
         UNROLLED for (int row = 0; row < 4; row++) {
             Floats weights = load_once(pass->rows + row * SLAB + word);
             UNROLLED for (int n = 0; n < tokens; n++)
-                sums[n][row] = fixed ? add_pair_products(sums[n][row], weights, x[n]) : sums[n][row] + weights * x[n];
+                sums[n][row] = fixed ? add_pair_products(sums[n][row], weights, x[n])
+                                     : multiply_add(weights, x[n], sums[n][row]);
         }
     }
     UNROLLED for (int n = 0; n < tokens; n++, pass->out += PANEL, pass->lines += pass->stride) {
@@ -179,7 +182,7 @@ static int multiply_part(const Product *p, Size first_row, Size width) {
     Size stride = m->columns + 16;  // With a power of two, the lines would all fall into the same sets of the cache.
     float *lines = aligned_alloc(64, CEIL_DIV(p->tokens, pieces) * stride * sizeof *lines), units[TOKENS_AT_ONCE];
     if (!lines) return 0;
-    int direct = p->tokens == 1 && has_whole_blocks(m);
+    int direct = p->tokens == 1 && !p->invariant && has_whole_blocks(m);
     int fixed = p->type != FLOAT32 && suits_fixed_point(m->format) && has_whole_blocks(m);
     if (direct) fixed &= !is_plain(m->format) && !is_fine(m);
     Size slab_blocks = CEIL_DIV(m->columns / BLOCK, CEIL_DIV(m->columns, SLAB));

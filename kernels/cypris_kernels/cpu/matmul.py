@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from cypris_kernels import invariance
 from cypris_kernels.cpu import TYPES, address, call, once_per_object
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ SHIFTS = {None: 0, "zeros": 1, "offsets": 2}
 MANY_TOKENS = 128  # They pay for transposing the weights.
 
 _MATRIX, _PLAIN_MATRIX = struct.Struct("15q"), struct.Struct("5q 80x")
-_PRODUCT, _LOOK_UP = struct.Struct("120s 7q"), struct.Struct("120s 4q")
+_PRODUCT, _LOOK_UP = struct.Struct("120s 8q"), struct.Struct("120s 4q")
 _RUNS, _FLOATS = struct.Struct("3q"), struct.Struct("7q")
 
 
@@ -42,11 +43,13 @@ def linear_cpu(
     assert width == inputs
     bias, bias_type = (None, 0) if bias is None else (bias.contiguous(), TYPES[bias.dtype])
     out = x.new_empty((tokens, (rows if runs is None else rows // len(runs.tokens)) >> gated))
-    has_many = tokens >= MANY_TOKENS and runs is None and not gated
+    invariant = invariance.required()
+    has_many = tokens >= MANY_TOKENS and runs is None and not gated and not invariant
     if has_many and isinstance(weight, Tensor) and x.dtype == weight.dtype == torch.float32 and not bias_type:
         call("multiply_floats", _FLOATS.pack(*map(address, (out, x, weight, bias)), tokens, rows, inputs))
         return out
-    job = _PRODUCT.pack(matrix, out.data_ptr(), x.data_ptr(), address(bias), TYPES[x.dtype], bias_type, tokens, gated)
+    tensors = out.data_ptr(), x.data_ptr(), address(bias)
+    job = _PRODUCT.pack(matrix, *tensors, TYPES[x.dtype], bias_type, tokens, gated, invariant)
     if runs is not None:
         job += _RUNS.pack(runs.tokens.data_ptr(), address(runs.orders), len(runs.tokens))
     if tokens and not call("multiply" if runs is None else "multiply_experts", job):

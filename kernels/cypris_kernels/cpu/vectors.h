@@ -48,6 +48,7 @@ INLINE Shorts to_float16(Floats x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUN
 INLINE Words repeat(FourWords x) { return (Words)_mm512_broadcast_i32x4((__m128i)x); }
 // The entries of a table of 16 that the lanes' lowest four bits name.
 INLINE Floats entries(const Floats *table, Words index) { return _mm512_permutexvar_ps((__m512i)index, table[0]); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE __m256 fold(Floats x) { return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1); }
 #elif LANES == 8
 #include <immintrin.h>
@@ -60,6 +61,7 @@ INLINE Floats entries(const Floats *table, Words index) {
     __m256 low = _mm256_permutevar8x32_ps(table[0], (__m256i)index);
     return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(table[1], (__m256i)index), (__m256)(index << 28));
 }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE __m256 fold(Floats x) { return x; }
 #else
 #include <arm_neon.h>
@@ -74,6 +76,7 @@ INLINE Floats entries(const Floats *table, Words index) {
     uint8x16x4_t bytes = {{(uint8x16_t)table[0], (uint8x16_t)table[1], (uint8x16_t)table[2], (uint8x16_t)table[3]}};
     return (Floats)vqtbl4q_u8(bytes, (uint8x16_t)((index & 15) * 0x04040404 + 0x03020100));
 }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 #endif
 
 // Fixed point. A lane holds a pair of int16, or an int32 that sums their products. NEON is no faster that way.

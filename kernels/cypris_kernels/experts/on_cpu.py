@@ -1,8 +1,11 @@
 """A mixture of experts on the CPU. Pairs are sorted by expert, and one call multiplies them all."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from cypris_kernels.cpu.by_token import by_token
 from cypris_kernels.cpu.matmul import Runs, linear_cpu
 from cypris_kernels.experts.reference import activate_reference, choose_reference
 from cypris_kernels.experts.weights import Experts, Projection, Router
@@ -24,7 +27,8 @@ def mix_chosen_cpu(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts,
 def _activations(x: Tensor, experts: Experts, counts: Tensor) -> Tensor:
     if len(experts.gate_up) == 1 and experts.clamp is None:
         return _project(x, experts.gate_up[0], counts, gated=True)
-    return activate_reference(torch.cat([_project(x, part, counts) for part in experts.gate_up], dim=1), experts.clamp)
+    gate_up = torch.cat([_project(x, part, counts) for part in experts.gate_up], dim=1)
+    return by_token(partial(activate_reference, clamp=experts.clamp), gate_up)
 
 
 def _project(x: Tensor, projection: Projection, counts: Tensor, *, gated: bool = False) -> Tensor:

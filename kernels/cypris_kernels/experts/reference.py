@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from cypris_kernels.cpu.by_token import by_token
 from cypris_kernels.experts.weights import Clamp, Experts, Projection, Router
 from cypris_kernels.packed.reference import packed_linear_reference
 
@@ -34,7 +35,7 @@ def route_reference(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
 
 def choose_reference(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     routing = router.routing
-    scores = logits.softmax(1) if routing.scores == "softmax" else logits.sigmoid()
+    scores = logits.softmax(1) if routing.scores == "softmax" else by_token(torch.sigmoid, logits)
     merits = scores if router.correction is None else scores + router.correction
     if routing.kept_groups < routing.groups:
         grouped = merits.unflatten(1, (routing.groups, -1))
