@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 from cypris_kernels import cpu
 from cypris_proto.description import Sizes
 from cypris_workers.runner import runner
-from cypris_workers.runner.scores import LINES_AT_ONCE
+from cypris_workers.sampling.scores import LINES_AT_ONCE
 from tests.support.compile_for import compile_instead_of_launching
 from tests.support.loaded import describe, open_loader
 

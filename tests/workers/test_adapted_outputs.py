@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cypris_proto.sampling import Dry, Sampling
-from cypris_workers.runner.scores import LOWEST_LOGPROB
+from cypris_workers.sampling.scores import LOWEST_LOGPROB
 from tests.support.outputs_rig import PADDING_LINES, SIZES, OutputsRig, tokens_of
 
 VOCAB = 12

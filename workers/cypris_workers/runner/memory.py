@@ -15,10 +15,10 @@ from cypris_workers.loading.placement import Placement
 from cypris_workers.pooling.pooler import POOLING_LAUNCHES, pooler_bytes
 from cypris_workers.runner.inputs.annotations import marks_bytes
 from cypris_workers.runner.launching.buckets import step_buckets
-from cypris_workers.runner.scores import LINES_AT_ONCE
 from cypris_workers.runner.setup import Setup
 from cypris_workers.runner.state.kv_store import state_bytes, token_bytes
 from cypris_workers.sampling.chain_tables import chain_bytes
+from cypris_workers.sampling.scores import LINES_AT_ONCE
 
 MIB = 2**20
 # Measured on Hopper, which has the largest context of the supported cards.

@@ -29,12 +29,12 @@ from cypris_workers.runner.launching.graphs import Graphs, Job, reserve_scratch
 from cypris_workers.runner.launching.transfer import reserve_pinned
 from cypris_workers.runner.memory import scratch_bytes
 from cypris_workers.runner.pipeline import Feedback
-from cypris_workers.runner.scores import LINES_AT_ONCE
 from cypris_workers.runner.setup import Setup
 from cypris_workers.runner.state.kv_store import KVStore
 from cypris_workers.runner.state.request_rows import Rows
 from cypris_workers.runner.state.tables import Block
 from cypris_workers.sampling.outputs import Outputs, PendingOutputs
+from cypris_workers.sampling.scores import LINES_AT_ONCE
 from cypris_workers.speculation.drafter import Drafter, Host
 from cypris_workers.vision.tower import Tower
 

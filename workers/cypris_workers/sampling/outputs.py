@@ -13,13 +13,13 @@ from cypris_proto.worker_messages import NewRow, Step, StepResult
 from cypris_workers.grammars.pool import MatcherPool
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.runner.launching.transfer import download
-from cypris_workers.runner.scores import LogitsOf, PendingScores, Scorer
 from cypris_workers.runner.setup import Setup
 from cypris_workers.runner.state.request_rows import Rows
 from cypris_workers.sampling.chain_tables import PendingMus
 from cypris_workers.sampling.grammar_masks import Masks
 from cypris_workers.sampling.logit_lines import entries_of_lines
 from cypris_workers.sampling.sampler import Sampler
+from cypris_workers.sampling.scores import LogitsOf, PendingScores, Scorer
 
 
 @dataclass(frozen=True)

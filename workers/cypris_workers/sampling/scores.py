@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from cypris_kernels import invariance
 from cypris_kernels.sampling.drafts import REJECTED
 from cypris_proto.sampling import TokenScore
 from cypris_proto.worker_messages import NewRow, PromptScores, Step
@@ -16,17 +18,43 @@ from cypris_workers.runner.state.request_rows import Rows
 
 LINES_AT_ONCE = 64  # Bounds the memory: a line is as long as the vocabulary.
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+ALIGNED = 16  # Elements. Lines of a multiple of this all start at the alignment of a card's widest load.
 
 LogitsOf = Callable[[Tensor, Tensor | None], Tensor]  # Of hidden states; with their rows, if any has an adapter.
+
+
+def line_bytes(vocabulary: int, dtype: torch.dtype) -> int:
+    """The scratch of scoring one line: its logits in parts and joined, their float32 copy, and the logprobs."""
+    keys = 8 if invariance.required() else 0
+    return vocabulary * (3 * dtype.itemsize + 8 + keys)
+
+
+def _logprobs_of(logits: Tensor) -> Tensor:
+    """On a card, the order in which torch sums a line depends on the alignment of its start."""
+    if invariance.required() and (missing := -logits.shape[1] % ALIGNED):
+        return pad(logits, (0, missing), value=-torch.inf).log_softmax(dim=1, dtype=torch.float32)[:, :-missing]
+    return logits.log_softmax(dim=1, dtype=torch.float32)
+
+
+def _best(logprobs: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Their values and their ids. Which of equal values torch takes, and in what order, depends on the shapes."""
+    if not invariance.required() or not top:
+        return logprobs.topk(top, dim=1)
+    # No two keys are equal: the lower half of each is the id, and the upper one the bits of the logprob's size.
+    halves = logprobs.new_empty((*logprobs.shape, 2), dtype=torch.int32)
+    halves[..., 0] = torch.arange(logprobs.shape[1], dtype=torch.int32, device=logprobs.device)
+    torch.abs(logprobs, out=halves.view(torch.float32)[..., 1])
+    ids = halves.flatten(1).view(torch.int64).topk(top, dim=1, largest=False).indices
+    return logprobs.gather(1, ids), ids
 
 
 class _Lines:
     """The scores of some lines of logits, on their way to the host."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, top: int) -> None:
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+        logprobs = _logprobs_of(logits)
         chosen = logprobs.gather(1, tokens.long().clamp_(min=0)[:, None])[:, 0]
-        top_logprobs, top_ids = logprobs.topk(top, dim=1)
+        top_logprobs, top_ids = _best(logprobs, top)
         ranks = logprobs.gt_(chosen[:, None]).sum(dim=1).int() + 1  # In place, since a sum of booleans widens them all.
         self._columns = [download(column) for column in (chosen, top_ids, top_logprobs, ranks)]
 
@@ -76,7 +104,7 @@ class Scorer:
     def __init__(self, rows: Rows, logits_of: LogitsOf) -> None:
         self._rows, self._logits_of = rows, logits_of
         self._sampled_top: dict[int, int] = {}  # By row.
-        self._prompts: dict[int, tuple[int, int, bool]] = {}  # By row: top, the prompt's length, any adapter.
+        self._prompts: dict[int, tuple[int, int, bool]] = {}  # By row: top, the prompt's length, with adapters.
 
     def add(self, new_rows: list[NewRow]) -> None:
         for new in new_rows:
@@ -85,7 +113,8 @@ class Scorer:
             if new.sampling.logprobs is not None:
                 self._sampled_top[new.row] = new.sampling.logprobs
             if new.sampling.prompt_logprobs is not None:
-                self._prompts[new.row] = (new.sampling.prompt_logprobs, new.prompt_len, bool(new.adapter))
+                adapted = bool(new.adapter) or invariance.required()  # As the steps are, if there can be adapters.
+                self._prompts[new.row] = (new.sampling.prompt_logprobs, new.prompt_len, adapted)
 
     def score(self, step: Step, entries: list[int], hidden: Tensor, logits: Tensor, picked: Tensor) -> PendingScores:
         """hidden has a line per token of the step; entries, logits and picked go by lines of logits."""
