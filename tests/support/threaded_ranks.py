@@ -18,6 +18,8 @@ class ThreadedPeers(Peers):
         self._stage = range(rank - self.index, rank - self.index + self.width)
 
     def all_reduce(self, tensor):
+        if self.gathered_terms:
+            return self._add_in_rank_order(tensor)
         return tensor.copy_(torch.stack(self._from_all(tensor)).sum(0))
 
     def all_gather(self, blocks):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cypris_kernels import invariance
 from cypris_proto.config import ParallelConfig
 
 
@@ -38,6 +39,14 @@ class Peers:
         self.is_first, self.is_last = self.stage == 0, self.stage == self.stages - 1
         self.links = ALONE
 
+    @property
+    def gathered_terms(self) -> int:
+        """The copies of its tensor that `all_reduce` needs as scratch. Each also takes a launch.
+
+        The libraries add a value's terms in an order that depends on its place in the tensor. Two have only one sum.
+        """
+        return self.width if self.width > 2 and invariance.required() else 0
+
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
         """For work that ranks do at their own pace."""
@@ -50,6 +59,8 @@ class Peers:
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the stage, in place."""
         if group := self.links.stage:
+            if self.gathered_terms:
+                return self._add_in_rank_order(tensor)
             with self._exchange("an all-reduce", tensor) as staged:
                 dist.all_reduce(staged, group=group)
         return tensor
@@ -89,6 +100,15 @@ class Peers:
                     work.wait()
 
         return wait
+
+    def _add_in_rank_order(self, tensor: Tensor) -> Tensor:
+        terms = tensor.new_empty(self.width, *tensor.shape)
+        terms[self.index] = tensor
+        self.all_gather(terms)
+        torch.add(terms[0], terms[1], out=tensor)
+        for term in terms[2:]:
+            tensor += term
+        return tensor
 
     @contextlib.contextmanager
     def _exchange(self, name: str, tensor: Tensor) -> Iterator[Tensor]:
