@@ -25,10 +25,15 @@ from cypris_workers.adapters.settings import LoraSettings, read_settings
 from cypris_workers.adapters.token_rows import BaseTable
 from cypris_workers.adapters.weights import Lora, SoftPrompt
 from cypris_workers.checkpoint.base import Checkpoint
+from cypris_workers.checkpoint.stored import some
 from cypris_workers.loading.banks import Bank, Matched
 from cypris_workers.loading.matching import Whole
 
 LONGEST_FAULT = 2000  # Characters. It may quote a file.
+SKIPPED_TENSORS = (
+    "The adapter %r changes only the language model. Its tensors for other parts, such as a vision tower, are "
+    "skipped: %s. Merge it into the model if images need them."
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +70,8 @@ class Library:
             if isinstance(settings, LoraSettings):
                 weights = self._reader.read(settings, tensors)
                 vocab_size, virtual_tokens = weights.vocab_size, 0
+                if self._text and (idle := self._reader.idle_keys(tensors)):  # One rank's word is enough.
+                    log.warning(SKIPPED_TENSORS, source.name, some(idle))
             else:
                 weights = read_soft_prompt(settings, tensors, self._tables["embedding"].width, self._options)
                 vocab_size, virtual_tokens = self._tables["embedding"].rows, len(weights.embeddings)

@@ -82,6 +82,10 @@ class LoraReader:
             raise StartupError("it matches no layer of the model: none of its tensors changes the text model")
         return Lora(parts, vocab_size, embedding, head, embedding_rows, head_rows)
 
+    def idle_keys(self, tensors: Mapping[str, Saved]) -> list[str]:
+        """Those that `read` skips, because text never passes their modules."""
+        return [key for key in tensors if (match := KEY.fullmatch(key)) and self.names.is_idle(match["path"])]
+
     def _sort(self, tensors: Mapping[str, Saved]) -> tuple[list[_Module], dict[Table, _Module]]:
         by_path: dict[str, _Module] = {}
         for key, saved in tensors.items():

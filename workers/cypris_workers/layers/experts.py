@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cypris_kernels.activation import Activation
+from cypris_kernels.cpu.by_token import by_token
 from cypris_kernels.experts import (
     Clamp,
     Experts,
@@ -119,7 +120,7 @@ class Mixture(nn.Module, Splittable, Costly):
         if self.shared_expert:
             shared = self.shared_expert.forward(x)
             if self.shared_expert_gate:
-                shared *= linear(x, self.shared_expert_gate.weight).sigmoid_()
+                shared *= by_token(Tensor.sigmoid_, linear(x, self.shared_expert_gate.weight))
         with self.experts.gate_up_proj.residence, self.experts.down_proj.residence:
             out = mix_experts(x, *self._operands, shared)
         return self._peers.all_reduce(out) if self._peers else out

@@ -14,6 +14,7 @@ from cypris_workers.adapters.library import Base, Library
 from cypris_workers.adapters.limits import settle_limits
 from cypris_workers.checkpoint.opening import open_checkpoint
 from cypris_workers.checkpoint.stored import type_name
+from cypris_workers.determinism import check_determinism
 from cypris_workers.loading.shard import Shard, open_shard
 from cypris_workers.models.model import Model
 from cypris_workers.parallel.peers import Peers
@@ -37,6 +38,8 @@ def open_rank(
         options = msgspec.structs.replace(options, language_model_only=isinstance(vision, str))
         title = "Weights" if peers.config.ranks == 1 else "Weights of the first rank"
         shard = open_shard(checkpoint, options, engine, peers, device, title)
+        if engine.deterministic:
+            check_determinism(shard.model, shard.config, device)
         limits = settle_limits(engine.adapters, options)
         bank = AdapterBank(shard.model, shard.config, limits, peers, shard.dtype) if limits.has_slots else None
         drafter = open_drafter(engine.speculation, shard, opener)
