@@ -1,7 +1,4 @@
-# An engine on the GPUs, frontends behind nginx, Prometheus and Grafana. See docs/deploy.md.
-#
-#   export CYPRIS_ENGINE_KEY=$(openssl rand -hex 32) GRAFANA_PASSWORD=... MODEL=Qwen/Qwen3-8B
-#   docker compose -f deploy/compose.yaml up --build
+# An engine on the GPUs, frontends behind nginx, Prometheus and Grafana. docs/deploy.md has the commands.
 name: cypris
 
 x-cypris: &cypris

@@ -1,16 +1,16 @@
 #!/usr/bin/env bash
 # Runs one node of a Ray cluster for Cypris, until it is stopped (Ctrl-C or SIGTERM).
 #
-#   export RAY_AUTH_TOKEN=...                     # The same everywhere, from: openssl rand -hex 32
-#   deploy/ray_cluster.sh head 10.0.0.1           # On the first machine, with its own address.
-#   deploy/ray_cluster.sh worker 10.0.0.2 10.0.0.1    # On each other one: its own address, then the head's.
-#   cypris run MODEL --distributed-executor-backend ray -tp 8 -pp 2    # On any one of them.
+#   export RAY_AUTH_TOKEN=SECRET                             # The same everywhere, from: openssl rand -hex 32
+#   deploy/ray_cluster.sh head HEAD_ADDRESS                  # On the first machine
+#   deploy/ray_cluster.sh worker OWN_ADDRESS HEAD_ADDRESS    # On each other one
+#   cypris run MODEL -tp 8 -pp 2 --distributed-executor-backend ray    # On any one of them
 #
 # KEEP THESE MACHINES ON A TRUSTED NETWORK. Ray listens on all their interfaces, and whoever it lets in can run any
 # code. Its traffic, the token included, is not encrypted, and gloo and NCCL check nobody at all. The nodes must
 # reach one another on all ports, and a firewall must keep everyone else out.
 #
-# Every node needs the same Python and `pip install 'cypris[ray]'`, and a model folder must have the same path on all.
+# Every node needs the same Python, Cypris with its `ray` extra, and a model folder at the same path.
 # Further words go to `ray start`, such as --num-gpus 4. RAY_PORT (6379) is the head's port, and PYTHON (python3) the
 # interpreter. The dashboard and the usage statistics are off.
 set -euo pipefail

@@ -28,7 +28,8 @@ def start(cluster: Cluster, services: list[Service], folders: Folders) -> None:
     _allow_many_files()
     # Every user can read a command line, and only its owner a process's environment.
     environment = os.environ | cluster.variables | {"CYPRIS_ENGINE_KEY": folders.secret.read_text()}
-    health = "/health/ready" if any(service.name == "engine" for service in services) else "/health/live"
+    awaits_model = any(service.name == "engine" for service in services)
+    is_ready = partial(_is_ready, environment=environment, awaits_model=awaits_model)
     folders.log("engine").touch()
     with folders.log("engine").open(errors="replace") as progress:
         progress.seek(0, os.SEEK_END)
@@ -37,7 +38,7 @@ def start(cluster: Cluster, services: list[Service], folders: Folders) -> None:
             for service in stage:
                 _launch(service, folders, environment)
                 cluster.write(folders)
-            _await_readiness(stage, folders, progress, partial(_is_ready, health, environment))
+            _await_readiness(stage, folders, progress, is_ready)
     for service in services:  # nginx's workers would outlive a master that is killed.
         service.processes = with_descendants(service.processes)
     cluster.write(folders)
@@ -86,10 +87,11 @@ def _is_progress(line: str) -> bool:
     return not line.startswith(("The engine", "  cypris frontend"))
 
 
-def _is_ready(health: str, environment: dict[str, str], service: Service) -> bool:
+def _is_ready(service: Service, environment: dict[str, str], awaits_model: bool) -> bool:
     if service.probe:
         return subprocess.run(service.probe, env=environment, capture_output=True).returncode == 0
-    return not service.ready_url or _answers(service.ready_url.replace("/health/ready", health))
+    url = service.live_url if service.live_url and not awaits_model else service.ready_url
+    return url is not None and _answers(url)
 
 
 def _answers(url: str) -> bool:

@@ -43,10 +43,10 @@ def plan_cluster(words: list[str], folders: Folders) -> Cluster:
     services = [Service("engine", [*CYPRIS, "engine", *for_engine, *link], probe=probe, is_cypris=True)]
     for number, own in enumerate(frontend_ports, 1):
         command = [*CYPRIS, "frontend", *for_frontends, *link, f"--host={LOOPBACK}", f"--port={own}"]
-        services.append(Service(f"frontend-{number}", command, f"http://{LOOPBACK}:{own}/health/ready", is_cypris=True))
+        services.append(Service(f"frontend-{number}", command, *_health_urls(f"{LOOPBACK}:{own}"), is_cypris=True))
     here = folders.running
     command = [nginx, "-p", str(here), "-e", "stderr", "-c", str(here / "nginx.conf")]
-    services.append(Service("nginx", command, f"http://{balancer}/health/ready"))
+    services.append(Service("nginx", command, *_health_urls(balancer)))
     command = [prometheus, f"--config.file={here / 'prometheus.yml'}", f"--storage.tsdb.path={here / 'samples'}"]
     services.append(Service("prometheus", [*command, f"--web.listen-address={monitor}"], f"http://{monitor}/-/ready"))
     return Cluster(words, f"http://{balancer}", f"http://{monitor}", drain_seconds, services)
@@ -100,6 +100,10 @@ def _spellings(groups: Iterable[type[Options]]) -> set[str]:
 
 def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _health_urls(address: str) -> tuple[str, str]:
+    return f"http://{address}/health/ready", f"http://{address}/health/live"
 
 
 def _write_files(folders: Folders, listen: str, balancer: str, frontend_ports: list[int]) -> None:

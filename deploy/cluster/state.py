@@ -32,8 +32,9 @@ class Folders:
 class Service:
     name: str
     command: list[str]
-    ready_url: str | None = None
-    probe: list[str] | None = None  # In place of that: a command that succeeds once it is ready.
+    ready_url: str | None = None  # Answers once it is ready, which for nginx and a frontend takes a model.
+    live_url: str | None = None  # Of those two: answers without a model too.
+    probe: list[str] | None = None  # In place of a URL: a command that succeeds once it is ready.
     is_cypris: bool = False
     processes: list[Process] = field(default_factory=list)  # The one that was started, then its descendants.
 
