@@ -9,7 +9,7 @@ CLUSTER_FOLDER := .cluster
 # Two files at a time. torch's idle threads would otherwise spin on the cores that the other needs.
 SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: up cluster down install test test-slow test-cluster test-formats test-clients test-gpu lint tiles options-page chart
+.PHONY: up cluster down install test test-slow test-cluster test-formats test-clients test-gpu lint docs tiles options-page features-page chart
 
 up: $(INSTALLED)  ## Serve MODEL on PORT
 	@exec $(BIN)/cypris run "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -46,6 +46,7 @@ test-clients: $(INSTALLED)  ## Real clients against a real server. The page's te
 test-gpu: $(INSTALLED)  ## Kernels, models and graphs on a CUDA card
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA card was found")'
 	$(BIN)/pytest -m 'not slow' --ignore-glob '*/test_cpu*' tests/kernels tests/workers tests/gpu
+	$(BIN)/pytest tests/pairs
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -54,11 +55,19 @@ lint: $(INSTALLED)
 	$(BIN)/mypy --explicit-package-bases deploy/cluster
 	$(BIN)/lint-imports
 
+docs: $(INSTALLED)  ## Build the pages as a site, into site/. A broken link or anchor fails it
+	rm -rf site
+	$(BIN)/sphinx-build --quiet --nitpicky --fail-on-warning --conf-dir docs . site
+	cp site/README.html site/index.html
+
 tiles: $(INSTALLED)  ## Measure the kernels' tiles on this machine's card
 	$(BIN)/python -m cypris_kernels.tuning
 
 options-page: $(INSTALLED)  ## Rewrite docs/options.md from the typed config
 	$(BIN)/python -m cypris.cli.reference > docs/options.md
+
+features-page: $(INSTALLED)  ## Rewrite docs/features.md from the table of pairs
+	$(BIN)/python -m tests.pairs.page
 
 chart:  ## Redraw docs/speed.svg from the figures in docs/performance.md
 	$(PYTHON) docs/chart.py
