@@ -12,8 +12,10 @@ exclude_patterns = [".*", "site"]
 extensions = ["myst_parser"]
 myst_heading_anchors = 4  # Made as GitHub makes them.
 highlight_language = "none"
+smartquotes = False  # They would turn a flag's two hyphens into a dash.
 
 html_theme = "furo"
+html_static_path = html_css_files = ["site.css"]
 html_copy_source = html_show_copyright = html_use_index = False
 
 
