@@ -8,10 +8,10 @@ import time
 
 import pytest
 
+from cypris.bodies import shape
+from cypris.bodies.fields import LONGEST_STOP, MOST_STOPS
 from cypris.errors import BadRequestError
-from cypris.generation.fields import LONGEST_STOP, MOST_STOPS
 from cypris.generation.request import MOST_CHOICES
-from cypris.http import shape
 from cypris.http.app import WORK_PATHS
 from cypris.http.body import MOST_BODY_BYTES
 from cypris.http.openapi.document import routes_of

@@ -1,8 +1,8 @@
 """`PoolingParams` against the routes' bodies."""
 
 from cypris import PoolingParams
+from cypris.bodies.fields import ModelBody
 from cypris.embeddings.schema import EmbeddingSettings, ScoreSettings
-from cypris.generation.fields import ModelBody
 
 
 def test_it_has_every_setting_of_the_routes():

@@ -10,10 +10,10 @@ import pytest
 
 from cypris.anthropic import requests as anthropic
 from cypris.anthropic.schema import MessagesBody
+from cypris.bodies.decoding import decode_fields
+from cypris.bodies.fields import LONGEST_GRAMMAR
 from cypris.errors import ApiError, BadRequestError
-from cypris.generation.fields import LONGEST_GRAMMAR
 from cypris.grammar import texts
-from cypris.http.body import decode_fields
 from cypris.images.decoding import UnreadableError, file_of
 from cypris.kobold.requests import kobold_request
 from cypris.offline.batch.ledger import Ledger, Line

@@ -5,9 +5,9 @@ import contextlib
 import torch
 from msgspec.structs import replace
 
+from cypris.bodies.fields import SamplingBody
+from cypris.bodies.lowering import lower
 from cypris.calls.tools import ToolUse
-from cypris.generation.fields import SamplingBody
-from cypris.generation.lowering import lower
 from cypris.images.processors import open_processor
 from cypris.served_model import ServedModel
 from cypris_proto.engine_messages import Welcome

@@ -8,10 +8,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Meta, Struct
 
+from cypris.bodies.decoding import decode_fields, parse
 from cypris.engine_client import Change, EngineClient
 from cypris.errors import ApiError, BadRequestError
 from cypris.http.auth import find_key
-from cypris.http.body import decode_fields, parse, read_body
+from cypris.http.body import read_body
 from cypris.http.replies import error_object, json_response
 from cypris_proto.adapters import LONGEST_NAME, LONGEST_PATH, AdapterKind, AdapterSource
 from cypris_proto.engine_messages import LoadAdapter, UnloadAdapter, UnloadModel

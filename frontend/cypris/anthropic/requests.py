@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from cypris.anthropic.schema import Message, MessagesBody, ToolChoice
+from cypris.bodies.decoding import Json
 from cypris.errors import BadRequestError
-from cypris.http.replies import Json
 from cypris.images.pictures import Content, joined
 from cypris.openai.schema import ChatBody
 from cypris.translation.chat import Chat, named_choice

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
-from cypris.generation.fields import Count
-from cypris.http.replies import Json
+from cypris.bodies.decoding import Json
+from cypris.bodies.fields import Count
 from cypris.openai.schema import Effort
 from cypris.translation.body import TranslatedBody
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 import msgspec
 
+from cypris.bodies.decoding import Json
 from cypris.calls.pieces import Answer, CallStart, Reasoning
 from cypris.generation import Generation
-from cypris.http.replies import Json, NamedEventsResponse
+from cypris.http.generating import NamedEventsResponse
 from cypris.translation.blocks import Block, BlockWording
 from cypris.translation.packing import pack
 

@@ -9,15 +9,14 @@ from functools import partial
 
 import msgspec
 
+from cypris.bodies.decoding import Json, decode_fields, parse
 from cypris.embeddings.request import check_count
 from cypris.embeddings.run import PoolingRun
 from cypris.embeddings.schema import EmbeddingBody, RerankBody, ScoreBody, text_of
 from cypris.embeddings.vectors import embedding, scores
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
-from cypris.http.body import decode_fields, parse
 from cypris.http.offload import Result, offload
-from cypris.http.replies import Json
 from cypris.served_model import ServedModel
 
 Body = EmbeddingBody | RerankBody | ScoreBody

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from cypris.bodies.fields import Count, ModelBody
 from cypris.embeddings.request import PoolingRequest, Text, Texts
 from cypris.errors import BadRequestError
-from cypris.generation.fields import Count, ModelBody
 from cypris.served_model import ServedModel
 
 Positive = Annotated[int, Meta(ge=1)]

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from cypris import __version__
 from cypris.admin.routes import admin_routes
 from cypris.anthropic.routes import anthropic_routes
+from cypris.bodies.decoding import Json
 from cypris.embeddings.dialects import BODIES
 from cypris.embeddings.routes import TRUNCATED_HEADER, embedding_routes
 from cypris.engine_client import EngineClient
@@ -16,7 +17,7 @@ from cypris.http.auth import RequireKey
 from cypris.http.body import IGNORED_HEADER
 from cypris.http.gate import Gate, refuse_while_draining
 from cypris.http.openapi import serve_openapi
-from cypris.http.replies import Json, error_response, json_response
+from cypris.http.replies import error_response, json_response
 from cypris.http.trace import ID_HEADER
 from cypris.http.tracing import POLLED_PATHS, Tracing
 from cypris.kobold.routes import kobold_routes

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from fastapi import Request
 
+from cypris.bodies.fields import ModelBody
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
-from cypris.generation.fields import ModelBody
 from cypris.http.body import body_limit, read_body
 from cypris.http.offload import INLINE_BYTES, Result, offload
 from cypris.http.replies import until_disconnect

@@ -5,9 +5,10 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 
+from cypris.bodies.decoding import Json
 from cypris.engine_client import EngineClient
 from cypris.generation import Delta, Generation
-from cypris.http.replies import GenerationResponse, Json
+from cypris.http.generating import GenerationResponse
 from cypris_proto.engine_messages import MOST_NOTE_BYTES, KeyNote
 
 BYTES_PER_TOKEN = 32

@@ -4,12 +4,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from cypris.bodies.decoding import Json, parse
+from cypris.bodies.lowering import lower
+from cypris.bodies.switches import without_idle
+from cypris.bodies.unsupported import refuse_unsupported
 from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest
-from cypris.generation.lowering import lower
-from cypris.generation.switches import Fields, without_idle
-from cypris.generation.unsupported import refuse_unsupported
-from cypris.http.body import parse
 from cypris.images.pictures import Picture
 from cypris.images.placing import Prompt
 from cypris.kobold.order import moves_top_k, stage_names, whole_order
@@ -23,7 +23,7 @@ KNOWN = set(GenerateBody.__struct_fields__) - {"model", "max_tokens"}
 REPLACED_BY_MIROSTAT = {"top_k": 0, "top_p": 1, "top_a": 0, "min_p": 0, "tfs": 1, "typical_p": 1, "xtc_probability": 0}
 
 
-def kobold_pictures(sent: Fields, model: ServedModel) -> tuple[list[Picture], str]:
+def kobold_pictures(sent: Json, model: ServedModel) -> tuple[list[Picture], str]:
     """And their salt."""
     if not sent.get("images"):
         return [], ""
@@ -34,9 +34,7 @@ def kobold_pictures(sent: Fields, model: ServedModel) -> tuple[list[Picture], st
     return [Picture.of_base64(data, f"images[{index}]") for index, data in enumerate(body.images)], body.cache_salt
 
 
-def kobold_request(
-    sent: Fields, model: ServedModel, pictures: list[Picture]
-) -> tuple[GenerationRequest, str, list[str]]:
+def kobold_request(sent: Json, model: ServedModel, pictures: list[Picture]) -> tuple[GenerationRequest, str, list[str]]:
     """Also returns the `genkey`, and the names of the fields that are ignored."""
     refuse_unsupported(sent)
     for name in filter(sent.get, LACKING):

@@ -5,15 +5,15 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
+from cypris.bodies.decoding import Json, decode_fields, parse
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
 from cypris.generation import Generation
-from cypris.generation.switches import Fields
 from cypris.http.auth import private_name
-from cypris.http.body import body_limit, decode_fields, ignored_fields_header, parse, read_body
+from cypris.http.body import body_limit, ignored_fields_header, read_body
 from cypris.http.intake import answer_with_images
 from cypris.http.offload import INLINE_BYTES, Result, offload
-from cypris.http.replies import Json, json_response
+from cypris.http.replies import json_response
 from cypris.images.loader import Waiting
 from cypris.images.pictures import Picture
 from cypris.kobold.replies import KeyedResponse, KoboldResponse, KoboldWording
@@ -54,7 +54,7 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
             work = partial(answer, fields, model, pictures)
             return Waiting(model, pictures, salt, work) if pictures else work()
 
-        def answer(fields: Fields, model: ServedModel, pictures: list[Picture]) -> Response:
+        def answer(fields: Json, model: ServedModel, pictures: list[Picture]) -> Response:
             asked, genkey, ignored = kobold_request(fields, model, pictures)
             if stream and asked.n > 1:
                 raise BadRequestError("n", "a Kobold stream holds one choice; use /api/v1/generate")
@@ -70,7 +70,7 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
     async def count(request: Request) -> Response:
         choice = await read_choice(engine, request.scope)
 
-        def answer(fields: Fields) -> Response:
+        def answer(fields: Json) -> Response:
             body, model = parse(fields, CountBody), take_model(engine.require_catalog(), fields, choice)
             tokens = model.prompts.from_text(body.prompt, add_bos=body.special)
             return json_response({"value": len(tokens), "ids": tokens})
@@ -110,7 +110,7 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
     return router
 
 
-async def _read(request: Request, answer: Callable[[Fields], Result], least_size: int = 0) -> Result:
+async def _read(request: Request, answer: Callable[[Json], Result], least_size: int = 0) -> Result:
     raw = await read_body(request)
     return await offload(max(len(raw), least_size), lambda: answer(decode_fields(raw or b"{}")))
 

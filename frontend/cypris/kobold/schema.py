@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from cypris.generation.fields import Amount, PromptBody, SamplingBody
+from cypris.bodies.fields import Amount, PromptBody, SamplingBody
 
 # From Kobold's name to the shared one. Where a client sends both, Kobold's wins.
 SPELLINGS = {

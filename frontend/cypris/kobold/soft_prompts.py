@@ -5,10 +5,10 @@ import time
 
 from starlette.types import Scope
 
+from cypris.bodies.decoding import Json
 from cypris.catalog import Catalog
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError, EngineDownError
-from cypris.generation.switches import Fields
 from cypris.http.auth import private_name
 from cypris.served_model import ServedModel
 from cypris_proto.engine_messages import StorePut, StoreQuery
@@ -35,7 +35,7 @@ async def choose(engine: EngineClient, scope: Scope, name: str) -> None:
     await engine.records.ask_all(_put(_key(scope), stamp.to_bytes(STAMP_BYTES) + name.encode()))
 
 
-def take_model(catalog: Catalog, fields: Fields, choice: str) -> ServedModel:
+def take_model(catalog: Catalog, fields: Json, choice: str) -> ServedModel:
     """Where there may be adapters, the field `model` is taken out, and beats the choice. Elsewhere it is ignored."""
     if catalog.takes_adapters and (name := fields.pop("model", "")):
         if not isinstance(name, str):

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from cypris.bodies.decoding import Json
+from cypris.bodies.fields import SamplingBody
 from cypris.embeddings.dialects import Order
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError, EngineDownError
 from cypris.generation import Delta, Generation
-from cypris.generation.fields import SamplingBody
-from cypris.http.replies import Json
 from cypris.images.loader import Waiting
 from cypris.offline.progress import Progress
 from cypris.openai.requests import once_seen

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
+from cypris.bodies.lowering import require_generation
 from cypris.errors import ApiError, BadRequestError
 from cypris.generation import Delta, Generation
-from cypris.generation.lowering import require_generation
 from cypris.generation.request import check_size
 from cypris.images.loader import Waiting
 from cypris.images.placing import Prompt

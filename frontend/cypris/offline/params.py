@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import msgspec
 
+from cypris.bodies.decoding import Body, decode_fields, parse
+from cypris.bodies.fields import CONSTRAINT_FIELDS
+from cypris.bodies.lowering import check_fields
+from cypris.bodies.unsupported import EMPTY, OFF_VALUES, refuse_unsupported
 from cypris.errors import ApiError, BadRequestError
-from cypris.generation.fields import CONSTRAINT_FIELDS
-from cypris.generation.lowering import check_fields
-from cypris.generation.unsupported import EMPTY, OFF_VALUES, refuse_unsupported
-from cypris.http.body import Body, decode_fields, parse
 from cypris.openai.schema import CompletionBody
 from cypris.spelling import did_you_mean
 

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from cypris.bodies.decoding import Body
 from cypris.embeddings.request import Text
 from cypris.embeddings.run import PoolingRun
 from cypris.embeddings.schema import EmbeddingSettings, ScoreSettings
 from cypris.embeddings.tokenizing import Prompt
 from cypris.embeddings.vectors import Score, embedding, scores
 from cypris.errors import ApiError, BadRequestError
-from cypris.http.body import Body
 from cypris.offline.engine import EngineError, LocalEngine
 from cypris.offline.params import python_body
 from cypris.offline.progress import Progress

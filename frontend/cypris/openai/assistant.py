@@ -1,16 +1,14 @@
 """From a reply's pieces to an assistant message, whole or in a stream's deltas."""
 
 import contextlib
-from typing import Any
 
 import msgspec
 
+from cypris.bodies.decoding import Json
 from cypris.calls.pieces import Answer, Arguments, Call, CallStart, Piece, Reasoning, gather
 from cypris.openai.messages import CUSTOM_ARGUMENT
 from cypris.openai.schema import ChatBody
 from cypris.openai.tools import custom_names, is_legacy
-
-Json = dict[str, Any]
 
 
 class Assistant:

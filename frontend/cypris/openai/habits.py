@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from cypris.generation.fields import LONGEST_STOP, MOST_STOPS, Amount, Temperature
-from cypris.generation.switches import Fields, fits, without_idle
+from cypris.bodies.decoding import Json
+from cypris.bodies.fields import LONGEST_STOP, MOST_STOPS, Amount, Temperature
+from cypris.bodies.switches import fits, without_idle
 
 # Other servers' names: ours, and the values that are taken. They count only where ours is not sent.
 _Stops = Annotated[list[Annotated[str, Meta(min_length=1, max_length=LONGEST_STOP)]], Meta(max_length=MOST_STOPS)]
@@ -20,7 +21,7 @@ _SPELLINGS: dict[str, tuple[str, Any]] = {
 }
 
 
-def tidy(sent: Fields, kind: type[Struct]) -> tuple[Fields, set[str]]:
+def tidy(sent: Json, kind: type[Struct]) -> tuple[Json, set[str]]:
     """The fields to parse, under our names, and the sent ones that are understood."""
     fields, understood = without_idle(sent, kind)
     if fields.get("ban_eos_token") and "ignore_eos" in sent:  # SillyTavern hides this box where it shows the other.
@@ -35,7 +36,7 @@ def tidy(sent: Fields, kind: type[Struct]) -> tuple[Fields, set[str]]:
     return fields, understood
 
 
-def _stands_in(name: str, sent: Fields) -> bool:
+def _stands_in(name: str, sent: Json) -> bool:
     ours, kind = _SPELLINGS[name]
     if name.startswith("dynatemp") and sent.get("dynamic_temperature") is not True:
         return False

@@ -2,12 +2,12 @@
 
 from typing import TypeVar
 
+from cypris.bodies.decoding import decode_fields, parse
+from cypris.bodies.fields import ModelBody
+from cypris.bodies.unsupported import OFF_VALUES, refuse_unsupported
 from cypris.engine_client import EngineClient
 from cypris.generation import Generation
-from cypris.generation.fields import ModelBody
-from cypris.generation.unsupported import OFF_VALUES, refuse_unsupported
-from cypris.http.body import decode_fields, parse
-from cypris.http.replies import Wording
+from cypris.generation.wording import Wording
 from cypris.openai.habits import tidy
 from cypris.openai.requests import chat_request, completion_request
 from cypris.openai.schema import ChatBody, CompletionBody

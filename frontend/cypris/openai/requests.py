@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from cypris.bodies.lowering import lower, require_generation
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest, check_choice_count
-from cypris.generation.lowering import lower, require_generation
 from cypris.images.loader import Result, Waiting
 from cypris.images.pictures import Picture
 from cypris.images.placing import Prompt

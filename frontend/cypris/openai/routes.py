@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
+from cypris.bodies.decoding import Json
 from cypris.catalog import Catalog, check_name
 from cypris.embeddings.request import longest_input
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError, NoModelError
 from cypris.http.body import ignored_fields_header
+from cypris.http.generating import GenerationResponse
 from cypris.http.intake import answer_body
-from cypris.http.replies import GenerationResponse, Json, json_response
+from cypris.http.replies import json_response
 from cypris.images.loader import Waiting
 from cypris.openai.intake import Body, prepare, read_fields
 from cypris.openai.messages import skipped_media

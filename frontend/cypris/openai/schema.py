@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from cypris.generation.fields import Count, ModelBody, PromptBody, SamplingBody
+from cypris.bodies.fields import Count, ModelBody, PromptBody, SamplingBody
 
 Messages = Annotated[list[dict[str, Any]], Meta(min_length=1)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import ClassVar
 
+from cypris.bodies.decoding import Json
 from cypris.calls.pieces import Answer
 from cypris.generation import Choice, Delta, Generation
-from cypris.http.replies import Json
 from cypris.openai.assistant import Assistant
 from cypris.openai.messages import plain_message, written_text
 from cypris.openai.requests import opens_a_turn, split_prompts

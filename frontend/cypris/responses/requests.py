@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from cypris.bodies.decoding import Json
 from cypris.errors import BadRequestError
-from cypris.http.replies import Json
 from cypris.images.pictures import Content, joined
 from cypris.openai.requests import chat_prompt
 from cypris.openai.schema import ChatBody

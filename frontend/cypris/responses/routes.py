@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from fastapi import APIRouter, Request, Response
 
+from cypris.bodies.lowering import require_generation
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
 from cypris.generation import Generation
-from cypris.generation.lowering import require_generation
 from cypris.http.body import body_limit, read_body
 from cypris.http.intake import answer_with_images
 from cypris.http.offload import INLINE_BYTES, offload

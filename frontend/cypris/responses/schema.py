@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
+from cypris.bodies.decoding import Json
 from cypris.errors import BadRequestError
-from cypris.http.replies import Json
 from cypris.openai.schema import Effort
 from cypris.translation.body import TranslatedBody
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from cypris.bodies.decoding import Json
 from cypris.errors import BadRequestError
-from cypris.http.replies import Json
 from cypris.openai.messages import CUSTOM_ARGUMENT
 from cypris.openai.tools import without_hosted
 from cypris.responses.regular import as_regex

@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 
 from starlette.types import Scope
 
+from cypris.bodies.decoding import Json
 from cypris.calls.pieces import Answer, CallStart, Reasoning
 from cypris.errors import ApiError
 from cypris.generation import Delta, Generation
-from cypris.http.replies import Json, NamedEventsResponse, error_object
+from cypris.http.generating import NamedEventsResponse
+from cypris.http.replies import error_object
 from cypris.responses.schema import ResponsesBody
 from cypris.responses.store import Conversation, item_id
 from cypris.responses.tools import InputReader, Toolbox

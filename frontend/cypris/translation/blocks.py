@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from cypris.bodies.decoding import Json
 from cypris.calls.pieces import Answer, Arguments, CallEnd, CallStart, Piece, Reasoning
 from cypris.generation import Delta
-from cypris.http.replies import Json
 
 BYTES_PER_EVENT = 160
 

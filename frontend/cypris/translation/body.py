@@ -3,11 +3,10 @@
 import re
 from typing import ClassVar, TypeVar
 
+from cypris.bodies.decoding import Json, decode_fields, parse
+from cypris.bodies.fields import ModelBody, SamplingBody
 from cypris.catalog import Catalog
 from cypris.errors import BadRequestError
-from cypris.generation.fields import ModelBody, SamplingBody
-from cypris.http.body import decode_fields, parse
-from cypris.http.replies import Json
 from cypris.served_model import ServedModel
 
 _SEVERAL_CHOICES = {"n", "best_of", "use_beam_search", "length_penalty", "early_stopping"}

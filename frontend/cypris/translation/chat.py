@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from cypris.bodies.decoding import Json, parse
 from cypris.errors import BadRequestError
-from cypris.http.body import ignored_fields_header, parse
-from cypris.http.replies import Json
+from cypris.http.body import ignored_fields_header
 from cypris.images.loader import Result, Waiting
 from cypris.images.pictures import Content, Picture, joined
 from cypris.openai.messages import TEXT_ONLY, media_kind, media_left_out, picture_of, without_media

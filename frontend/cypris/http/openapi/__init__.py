@@ -6,7 +6,8 @@ from collections.abc import Container
 
 from fastapi import FastAPI, Request, Response
 
-from cypris.http.replies import Json, json_response
+from cypris.bodies.decoding import Json
+from cypris.http.replies import json_response
 
 
 def serve_openapi(app: FastAPI, public_paths: Container[str]) -> None:

@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.json import schema_components
 
 from cypris.anthropic.schema import Message
+from cypris.bodies.decoding import Json
 from cypris.http.openapi.shapes import Schema, schema_of
-from cypris.http.replies import Json
 from cypris.kobold.requests import KNOWN
 from cypris.kobold.schema import SPELLINGS, GenerateBody, ImagesBody
 from cypris.openai.schema import ChatBody, TokenizeBody

@@ -7,11 +7,11 @@ from typing import Any
 from fastapi import FastAPI, routing
 
 from cypris import __version__
+from cypris.bodies.decoding import Json
 from cypris.http.openapi.bodies import body_schemas
 from cypris.http.openapi.operations import ADMIN, GROUPS, Operation
 from cypris.http.openapi.replies import REPLIES
 from cypris.http.openapi.shapes import named, schema_of
-from cypris.http.replies import Json
 
 DESCRIPTION = (
     "In a body, a null counts as a field that is left out. Unknown fields are ignored; routes that run the model name "

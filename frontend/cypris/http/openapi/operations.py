@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from cypris.admin.routes import LoraLoad, LoraName, NamedPath
 from cypris.anthropic.schema import MessagesBody
+from cypris.bodies.decoding import Json
 from cypris.embeddings.dialects import BODIES
 from cypris.embeddings.schema import EmbeddingBody, RerankBody, ScoreBody
 from cypris.http.openapi.shapes import named
-from cypris.http.replies import Json
 from cypris.kobold.schema import CountBody, GenerateBody, KeyBody, SoftPromptBody
 from cypris.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from cypris.playground.routes import FILES, MEDIA_TYPES

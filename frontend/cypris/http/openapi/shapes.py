@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cypris.http.replies import Json
+from cypris.bodies.decoding import Json
 
 _TYPES: dict[Any, str] = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object", None: "null"}
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from cypris.bodies.lowering import check_fields
 from cypris.embeddings import dialects
 from cypris.errors import ApiError, BadRequestError
-from cypris.generation.lowering import check_fields
 from cypris.http.body import MOST_BODY_BYTES
 from cypris.openai.intake import read_fields
 from cypris.openai.schema import ChatBody, CompletionBody

@@ -15,8 +15,9 @@ from typing import Annotated, BinaryIO
 
 import msgspec
 
+from cypris.bodies.decoding import Json
 from cypris.errors import ApiError
-from cypris.http.replies import Json, error_object
+from cypris.http.replies import error_object
 from cypris.offline.batch.ledger import Ledger, Line
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 
+from cypris.bodies.decoding import Json
 from cypris.catalog import check_name
 from cypris.embeddings import dialects
 from cypris.errors import ApiError, BadRequestError
-from cypris.http.replies import Json
 from cypris.offline.batch.ledger import Ledger, Line
 from cypris.offline.batch.lines import Envelope, numbered_lines
 from cypris.offline.batch.results import Results, failure, model_digest, result_id, success

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from cypris.bodies.fields import SamplingBody
 from cypris.errors import BadRequestError
-from cypris.generation.fields import SamplingBody
 from cypris_proto.sampling import DEFAULT_ORDER, Sampling, Stage
 
 TEMPERATURE_LAST = (*(stage for stage in DEFAULT_ORDER if stage != Stage.TEMPERATURE), Stage.TEMPERATURE)

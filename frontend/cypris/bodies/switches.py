@@ -5,10 +5,9 @@ from typing import Any
 
 import msgspec
 
-from cypris.generation.fields import CONSTRAINT_FIELDS
-from cypris.generation.unsupported import EMPTY
-
-Fields = dict[str, Any]
+from cypris.bodies.decoding import Json
+from cypris.bodies.fields import CONSTRAINT_FIELDS
+from cypris.bodies.unsupported import EMPTY
 
 # An empty value of any type switches these off.
 _SWITCHES = """
@@ -36,7 +35,7 @@ _SWITCHES_OF = {name: switches for names, switches in _DETAILS.items() for name 
 _WITHOUT_BEAMS = {"length_penalty": 1, "early_stopping": False}
 
 
-def without_idle(sent: Fields, kind: type[msgspec.Struct]) -> tuple[Fields, set[str]]:
+def without_idle(sent: Json, kind: type[msgspec.Struct]) -> tuple[Json, set[str]]:
     """The fields to parse as a `kind`, and the sent ones that are understood."""
     fields, understood, types = {}, set(), _types(kind)
     for name, value in sent.items():
@@ -56,12 +55,12 @@ def fits(value: Any, kind: Any) -> bool:
     return True
 
 
-def _counts(name: str, sent: Fields, types: Fields) -> bool:
+def _counts(name: str, sent: Json, types: Json) -> bool:
     if any(sent.get(switch) for switch in _SWITCHES_OF[name] if switch in types):
         return True
     return sent[name] == _WITHOUT_BEAMS.get(name, sent[name]) and fits(sent[name], types[name])
 
 
 @functools.cache
-def _types(kind: type[msgspec.Struct]) -> Fields:
+def _types(kind: type[msgspec.Struct]) -> Json:
     return {field.name: field.type for field in msgspec.structs.fields(kind)}

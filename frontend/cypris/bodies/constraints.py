@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from cypris.bodies.fields import SamplingBody, StructuredOutputs
 from cypris.errors import BadRequestError
-from cypris.generation.fields import SamplingBody, StructuredOutputs
 from cypris.grammar import Constraint, json_schema, texts
 from cypris.grammar.schemas import WHITESPACE, bounded_whitespace, forbid_additional_properties, read_schema
 from cypris.served_model import ServedModel

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from cypris.bodies.fields import MOST_PHRASES, Phrases, SamplingBody
+from cypris.bodies.order import stage_order
 from cypris.errors import BadRequestError
-from cypris.generation.fields import MOST_PHRASES, Phrases, SamplingBody
-from cypris.generation.order import stage_order
 from cypris.served_model import ServedModel
 from cypris_proto.sampling import Dry, DynamicTemperature, Mirostat, Sampling
 

@@ -4,16 +4,16 @@ import dataclasses
 
 from msgspec.structs import replace
 
+from cypris.bodies.bans import banned_phrases, with_bans
+from cypris.bodies.constraints import answer_constraint, checked_grammar
+from cypris.bodies.fields import SamplingBody
+from cypris.bodies.order import stage_order
+from cypris.bodies.samplers import samplers
 from cypris.calls.grammar import reply_grammar
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
-from cypris.generation.bans import banned_phrases, with_bans
 from cypris.generation.beams import MOST_STOP_TOKENS, WIDEST_SEARCH
-from cypris.generation.constraints import answer_constraint, checked_grammar
-from cypris.generation.fields import SamplingBody
-from cypris.generation.order import stage_order
 from cypris.generation.request import Beams, GenerationRequest
-from cypris.generation.samplers import samplers
 from cypris.images.placing import Prompt
 from cypris.served_model import ServedModel
 from cypris_proto.sampling import Sampling
