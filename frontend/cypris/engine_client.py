@@ -129,5 +129,5 @@ class EngineClient:
         return await change_adapter(self.records.answering(), self._offer, change)
 
     def _require_loaded(self, model: ServedModel) -> None:
-        if model.load is not (self._offer.catalog or self.require_catalog()).base.load:
+        if model.identity is not (self._offer.catalog or self.require_catalog()).base.identity:
             raise EngineDownError("the model was loaded anew while the request was under way")

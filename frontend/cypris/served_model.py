@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cypris.calls.style import ChatStyle
 from cypris.grammar import Checker
 from cypris.text.lexicon import Lexicon
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt_builder import PromptBuilder
 from cypris_proto.adapters import Adapter
 from cypris_proto.description import TextInterface
 from cypris_proto.engine_messages import Welcome
@@ -36,14 +36,14 @@ class ServedModel:
     """It never changes, so a request that holds one is not touched by what is loaded or unloaded meanwhile."""
 
     def __init__(self, welcome: Welcome) -> None:
-        self.load = object()  # Its copies share this, and a model that is loaded later does not.
+        self.identity = object()  # Its copies share this, and a model that is loaded later does not.
         self.names = welcome.model_names
         self.source = welcome.model_source
         self.adapter: Adapter | None = None  # Each engine has its own id for it.
         self.max_model_len = welcome.max_model_len  # What a soft prompt leaves of it.
         self.max_logprobs = welcome.max_logprobs
         self.abilities, self.longest_span = welcome.abilities, welcome.longest_span
-        self.seeds = random.Random(welcome.seed)
+        self._seeds = random.Random(welcome.seed)
         self._take_text(welcome.text, PromptBuilder(welcome.text, None, self.abilities.images))
 
     def with_text(self, text: TextInterface) -> Self:
@@ -68,6 +68,10 @@ class ServedModel:
         model.names, model.source, model.adapter = [adapter.source.name], adapter.source.path, adapter
         model.max_model_len -= adapter.description.virtual_tokens
         return model
+
+    def seed_for(self, asked: int | None) -> int:
+        """Requests that bring none draw from one stream, in the order in which they ask."""
+        return self._seeds.getrandbits(63) if asked is None else asked
 
     def reply_name(self, asked: str | None) -> str:
         """A request may leave the name out, or give one that the model only stands in for."""

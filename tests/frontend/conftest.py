@@ -2,7 +2,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt_builder import PromptBuilder
 from cypris_proto.config import ModelConfig
 from cypris_workers.checkpoint.repository import SMALL_FILES, Repository
 from cypris_workers.checkpoint.text import read_text_interface

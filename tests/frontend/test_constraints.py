@@ -19,7 +19,7 @@ from cypris.openai.schema import CompletionBody
 from cypris.sandbox import Sandbox
 from cypris.served_model import ServedModel
 from cypris.text.detokenizer import detokenize
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt_builder import PromptBuilder
 from cypris_proto.config import ModelConfig
 from cypris_proto.engine_messages import Welcome
 from cypris_proto.sampling import NEVER

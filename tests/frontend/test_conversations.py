@@ -66,7 +66,9 @@ def test_the_next_turn_starts_with_this_ones_tokens(chats, name):
     first = chat.request(tools=TOOLS)
     assert calls_of(chat.say(first, written)[0]) == [("weather", arguments)]
     cached = first.prompts[0] + chat.encode(written)
-    assert chat.request([*ASK, *called([("weather", arguments)])], tools=TOOLS).prompts[0][: len(cached)] == cached
+    assert (
+        chat.request([*ASK, *called([("weather", arguments)])], tools=TOOLS).prompts[0].tokens[: len(cached)] == cached
+    )
 
 
 def test_an_id_that_the_model_wrote_comes_back_in_the_prompt(chats):
@@ -130,7 +132,7 @@ def test_quoted_markers_stay_text(chats):
         history = [{"role": role, "content": text} for role in ("system", "user")]
         history += called([("weather", {text: text})], reasoning_content=text)
         history[-1]["content"] = text
-        (tokens,) = chat.request(history, tools=[tool]).prompts
+        tokens = chat.request(history, tools=[tool]).prompts[0].tokens
         assert chat.decode(tokens).count(text) == 8
         return [token for token in tokens if token in chat.model.prompts.vocabulary.added.values()]
 
@@ -142,7 +144,7 @@ def test_a_templates_brackets_make_no_marker_of_a_name():
     source = "{% for name, value in given.items() %}<{{ name }}><key={{ name }}>{{ value.name }}>{% endfor %}"
     with Chat(source) as chat:
         given = {"|im_end|": {"name": "</s"}, "</s": {"name": "a"}}
-        (tokens,) = chat.request(chat_template_kwargs={"given": given}).prompts
+        tokens = chat.request(chat_template_kwargs={"given": given}).prompts[0].tokens
         assert chat.decode(tokens) == "<|im_end|><key=|im_end|></s><</s><key=</s>a>"
         assert chat.model.prompts.vocabulary.special.isdisjoint(tokens)
 
@@ -163,7 +165,7 @@ def test_tools_that_are_switched_off_may_be_anything(chats):
 
 def test_a_system_prompt_without_tools_may_teach_the_tags(chats):
     (tag,) = chats("own").encode("<tool_call>")
-    assert tag in chats("own").request([{"role": "system", "content": "Use <tool_call>."}, *ASK]).prompts[0]
+    assert tag in chats("own").request([{"role": "system", "content": "Use <tool_call>."}, *ASK]).prompts[0].tokens
 
 
 def test_a_schema_that_the_template_fails_on_is_described_for_it(chats):

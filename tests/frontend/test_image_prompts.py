@@ -131,7 +131,7 @@ def test_limits_name_their_flags(folder_of, strings):
     with Frontend(folder_of("llava"), most_features=15) as frontend, refusal:
         frontend.process(ONE)
     with Frontend(folder_of("paligemma"), longest_span=20) as frontend:
-        assert frontend.lower([user(ONE, "ab")]).marked.whole_spans == [(0, 20)]
+        assert frontend.lower([user(ONE, "ab")]).prompts[0].whole_spans == [(0, 20)]
         with pytest.raises(BadRequestError, match=r"21 tokens are more than a step's 20: see --max-num-batched-tokens"):
             frontend.lower([user(ONE, "abc")])
 

@@ -13,6 +13,7 @@ from cypris.openai.requests import completion_request
 from cypris.openai.schema import CompletionBody
 from cypris.served_model import ServedModel
 from cypris.text.lexicon import Lexicon
+from cypris.text.prompt import Prompt
 from cypris_proto.config import ModelConfig
 from cypris_proto.engine_messages import Welcome
 from cypris_proto.sampling import DEFAULT_ORDER, Ban, Dry, DynamicTemperature, Mirostat, Sampling, Stage
@@ -109,7 +110,7 @@ def test_another_servers_name_counts_only_alone():
 @pytest.mark.parametrize(("kept", "max_tokens", "length"), [(5, 16, 5), (-1, 16, 84), (-1, 0, 100), (-1, 500, 99)])
 def test_truncation_keeps_the_end(model, kept, max_tokens, length):
     request = lowered(model, prompt=list(range(200)), truncate_prompt_tokens=kept, max_tokens=max_tokens)
-    assert request.prompts == [list(range(200 - length, 200))]
+    assert request.prompts == [Prompt(list(range(200 - length, 200)))]
 
 
 def test_phrases_become_ids(model):

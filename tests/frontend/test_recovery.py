@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from cypris.generation import Generation, link
 from cypris.generation.request import GenerationRequest
 from cypris.replicas import dispatcher, flight
+from cypris.text.prompt import Prompt
 from cypris_proto import engine_messages as messages
 from cypris_proto.sampling import Sampling
 from tests.support.mock_replicas import LETTERS, WELCOME, begun, complete, load, until, with_engines
@@ -204,7 +205,7 @@ async def test_progress_clears_a_request_and_losses_without_any_are_capped(clust
 async def test_a_reader_that_falls_behind_pauses_its_requests(cluster):
     cluster.patch.setattr(link, "MOST_UNREAD", 10)
     (engine,), rig = cluster.start(), await cluster.frontend()
-    request, texts = GenerationRequest([LETTERS], "prompt", Sampling(), n=2, seed=1, max_tokens=100), []
+    request, texts = GenerationRequest([Prompt(LETTERS)], "prompt", Sampling(), n=2, seed=1, max_tokens=100), []
     for is_slow in (False, True):
         generation = Generation(rig.client, rig.client.require_model(), request)
         generation.start()

@@ -6,7 +6,7 @@ import pytest
 
 from cypris.errors import OverloadedError
 from cypris.openai import wording
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt_builder import PromptBuilder
 from cypris_proto import logs
 from tests.support.scripted_engine import FAULT, encode
 from tests.support.served_app import TEXT, generating_bodies, serving, until

@@ -91,7 +91,7 @@ class Chat(contextlib.AbstractContextManager):
         return chat_request(body, self.model)
 
     def prompt(self, messages=ASK, **fields):
-        return self.decode(self.request(messages, **fields).prompts[0])
+        return self.decode(self.request(messages, **fields).prompts[0].tokens)
 
     def encode(self, text):
         return self.model.prompts.from_text(text, add_bos=False)
@@ -102,7 +102,7 @@ class Chat(contextlib.AbstractContextManager):
     def say(self, request, output, finish="stop"):
         """The reply and its choice, if the model writes this text, or these tokens."""
         tokens = (self.encode(output) if isinstance(output, str) else output) + [END] * (finish == "stop")
-        spec, deltas = TokenRequest(0, request.prompts[0], 1, 1, request.sampling, [END], ""), []
+        spec, deltas = TokenRequest(0, request.prompts[0].tokens, 1, 1, request.sampling, [END], ""), []
         choice = (ParsedChoice if request.layout else Choice)(0, spec, request, self.model)
         choice.take(Output(0, tokens, 0, finish), deltas)
         return gather(piece for delta in deltas for piece in delta.pieces), choice

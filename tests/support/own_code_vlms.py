@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionConfig, Idefics2VisionTransformer
 
 from cypris.images.processors import open_processor
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt_builder import PromptBuilder
 
 TEXT = {"vocab_size": 288, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096, "rope_theta": 10000.0}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec.structs import astuple, replace
 
-from cypris.images.placing import Prompt
+from cypris.text.prompt import Prompt
 from cypris_proto.engine_messages import TokenRequest
 from cypris_proto.sampling import Sampling
 from tests.support.image_prompts import Frontend

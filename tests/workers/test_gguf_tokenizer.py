@@ -3,7 +3,7 @@
 import pytest
 
 from cypris.text.detokenizer import detokenize
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt_builder import PromptBuilder
 from cypris_proto.errors import StartupError
 from cypris_workers.random_checkpoint.tokenizer import make_tokens
 from tests.support.gguf_files import write_gguf

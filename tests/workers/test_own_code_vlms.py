@@ -20,7 +20,7 @@ from transformers.models.minicpmv4_6.image_processing_pil_minicpmv4_6 import Min
 from cypris import LLM, SamplingParams
 from cypris.images.processors import open_processor
 from cypris.images.processors.minicpmv import Slicing
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt_builder import PromptBuilder
 from cypris_proto.engine_messages import TokenRequest
 from cypris_proto.errors import StartupError
 from cypris_proto.sampling import Sampling

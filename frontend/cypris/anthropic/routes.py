@@ -38,7 +38,7 @@ def anthropic_routes(engine: EngineClient) -> APIRouter:
 
     def create(body: MessagesBody, translated: ChatBody, model: ServedModel, headers: dict[str, str]) -> Response:
         request = chat_request(translated, model)
-        if (tokens := len(request.prompts[0])) > (most := model.max_model_len - 1):
+        if (tokens := len(request.prompts[0].tokens)) > (most := model.max_model_len - 1):
             # Agents look for these words, and shorten the conversation by the numbers.
             raise BadRequestError(None, f"prompt is too long: {tokens} tokens > {most} maximum")
         generation, name = Generation(engine, model, request), model.reply_name(body.model)

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cypris.bodies.fields import SamplingBody, StructuredOutputs
+from cypris.bodies.width import NOT_WITH_BEAMS
 from cypris.errors import BadRequestError
 from cypris.grammar import Constraint, json_schema, texts
 from cypris.grammar.schemas import WHITESPACE, bounded_whitespace, forbid_additional_properties, read_schema
@@ -32,7 +33,7 @@ def answer_constraint(body: SamplingBody) -> Constraint | None:
 
 def checked_grammar(constraint: Constraint, body: SamplingBody, model: ServedModel, sequences: int) -> Grammar:
     if body.use_beam_search:
-        raise BadRequestError(constraint.field, "beam search follows the model's own probabilities; switch either off")
+        raise BadRequestError(constraint.field, NOT_WITH_BEAMS)
     grammar = model.grammars.grammar(constraint)
     if len(grammar.definition) * sequences > MOST_GRAMMAR_CHARACTERS:
         problem = f"its grammar's characters times prompts times n are limited to {MOST_GRAMMAR_CHARACTERS}"

@@ -144,6 +144,15 @@ class SamplingBody(PromptBody, kw_only=True):
     mirostat_eta: Amount = 0.0
     skew: Annotated[float, Meta(ge=-20, le=20)] = 0.0
 
+    @property
+    def own_seed(self) -> int | None:
+        return None if self.seed == -1 else self.seed
+
+    @property
+    def width(self) -> int:
+        """The sequences that each prompt gets, of which `n` are returned."""
+        return self.best_of or self.n
+
     def is_slow(self) -> bool:
         """Bans search the vocabulary, and a constraint is compiled."""
         return bool(self.banned_strings or self.banned_phrases or self.bad_words) or self.may_constrain()

@@ -10,10 +10,10 @@ from cypris.calls.conversation import INSTRUCTING, adapt, with_thinking
 from cypris.calls.formats import CALL_FORMATS, HERMES, THINKING_FORMATS, CallFormat, Thinking, markers_of
 from cypris.calls.tools import Layout, Opening, ToolUse
 from cypris.errors import BadRequestError
-from cypris.images.placing import Prompt
 from cypris.text.chat_template import TemplateRefusalError
 from cypris.text.detokenizer import detokenize
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt import Prompt
+from cypris.text.prompt_builder import PromptBuilder
 from cypris_proto.description import TokenizerFiles
 
 Format = TypeVar("Format", CallFormat, Thinking)

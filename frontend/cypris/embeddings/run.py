@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from cypris.embeddings.request import PoolingRequest, check_request
-from cypris.embeddings.tokenizing import Prompt, Tokenizing
+from cypris.embeddings.tokenizing import PoolingPrompt, Tokenizing
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError
 from cypris.http.offload import offload
@@ -39,14 +39,14 @@ class PoolingRun(Party):
             self._parts = [Tokenizing(model, request, texts, queries)]
         self.vectors = [b""] * (self.first_text + len(texts.items))  # By prompt, in float32.
         self.done = self.truncated = self.prompt_tokens = self.cached_tokens = 0
-        self._ready: deque[tuple[int, Prompt]] = deque()
-        self._open: dict[int, tuple[int, Prompt]] = {}  # By request id.
+        self._ready: deque[tuple[int, PoolingPrompt]] = deque()
+        self._open: dict[int, tuple[int, PoolingPrompt]] = {}  # By request id.
         self._ready_tokens = self._open_tokens = 0
-        self._on_result: Callable[[int, Prompt, Output], None] | None = None
+        self._on_result: Callable[[int, PoolingPrompt, Output], None] | None = None
         self._moved, self._has_room = asyncio.Event(), asyncio.Event()
         self._error: BaseException | None = None
 
-    async def run(self, on_result: Callable[[int, Prompt, Output], None] | None = None) -> None:
+    async def run(self, on_result: Callable[[int, PoolingPrompt, Output], None] | None = None) -> None:
         """Fills `vectors`. An error, or cancelling this, frees all its prompts."""
         self._on_result = on_result
         tokenizing = asyncio.create_task(self._tokenize())

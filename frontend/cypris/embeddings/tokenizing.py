@@ -11,7 +11,7 @@ from cypris.embeddings.frames import find_frame, share_room
 from cypris.embeddings.request import PoolingRequest, Texts, longest_input
 from cypris.errors import BadRequestError
 from cypris.served_model import ServedModel
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt_builder import PromptBuilder
 from cypris.text.sharing import build_like
 from cypris.text.template_process import MOST_CHARACTERS
 from cypris_proto.pooling import Pool, PoolingInterface
@@ -23,7 +23,7 @@ STANDARD_PROMPTS = {"query": "", "document": ""}  # Every model has these names.
 _lowering: WeakKeyDictionary[PromptBuilder, Tokenizer] = WeakKeyDictionary()
 
 
-class Prompt(NamedTuple):
+class PoolingPrompt(NamedTuple):
     tokens: list[int]
     pool: Pool
     is_cut: bool
@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
 
 class Batch(NamedTuple):
     characters: int
-    tokenize: Callable[[], list[Prompt]]  # On any thread. It raises for a text that the model cannot take.
+    tokenize: Callable[[], list[PoolingPrompt]]  # On any thread. It raises for a text that the model cannot take.
 
 
 class Tokenizing:
@@ -58,7 +58,7 @@ class Tokenizing:
                 yield Batch(size, partial(self._prompts, range(start, end)))
                 start, size = end, 0
 
-    def _prompts(self, indexes: range) -> list[Prompt]:
+    def _prompts(self, indexes: range) -> list[PoolingPrompt]:
         texts, queries = self._texts, self._queries
         if queries and len(queries.items) == 1:
             firsts = self._only_query * len(indexes)
@@ -89,7 +89,7 @@ class Tokenizing:
         encoded = iter(self._tokenizer.encode_batch_fast(strings, add_special_tokens=False))  # It releases the GIL.
         return [next(encoded).ids if isinstance(item, str) else item for item in items]
 
-    def _prompt(self, index: int, first: list[int], second: list[int]) -> Prompt:
+    def _prompt(self, index: int, first: list[int], second: list[int]) -> PoolingPrompt:
         texts, field = self._texts, f"{self._texts.field}[{index}]"
         is_text = isinstance(texts.items[index], str)
         before, between, after, second_segment = self._frame if is_text or self._queries else ([], [], [], None)
@@ -110,7 +110,7 @@ class Tokenizing:
         last = len(tokens) - 1
         start = last if self._pooling.reads_last_token else min(self._unpooled * is_text, last)
         boundary = None if second_segment is None else min(len(before) + len(first) + second_segment, len(tokens))
-        return Prompt(tokens, Pool(start, boundary), is_cut)
+        return PoolingPrompt(tokens, Pool(start, boundary), is_cut)
 
     def _cut(self, tokens: list[int], kept: int) -> list[int]:
         side = self._request.truncation_side or self._pooling.truncation_side

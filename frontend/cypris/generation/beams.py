@@ -13,9 +13,6 @@ from cypris.generation.request import Beams, GenerationRequest
 from cypris_proto.engine_messages import FinishReason, Output
 from cypris_proto.sampling import MAX_BEAM_SCORES, Sampling, TokenScore
 
-WIDEST_SEARCH = 64
-MOST_STOP_TOKENS = 64
-
 
 @dataclass(frozen=True)
 class _Beam:

@@ -11,8 +11,10 @@ from cypris.generation.request import GenerationRequest
 from cypris.served_model import ServedModel
 from cypris.text.detokenizer import Detokenizer
 from cypris.text.stops import StopMatcher
-from cypris_proto.engine_messages import Output, TokenRequest
+from cypris_proto.engine_messages import FinishReason, Output, TokenRequest
 from cypris_proto.sampling import TokenScore
+
+Finish = Literal["stop", "length"]
 
 
 @dataclass(slots=True)
@@ -24,7 +26,7 @@ class Delta:
     text: str  # It can lag the tokens: part of a character, or of a possible stop string, is held back.
     offset: int  # Where the token's own text starts in the output.
     score: TokenScore | None = None
-    finish: Literal["stop", "length"] | None = None
+    finish: Finish | None = None
     stop_reason: str | int | None = None  # The request's own stop string or token that matched.
     parsed: list[Piece] | None = None  # None where there is nothing to parse. Otherwise no stop string cuts `text`.
     reasoning_tokens: int = 0  # That it adds. The end of an opening tag adds the tag's earlier tokens too.
@@ -46,7 +48,7 @@ class Choice:
         self.prompt_scores: list[TokenScore] = []  # Complete by the first delta.
         self.cached_tokens = self.reasoning_tokens = 0
         self.called = False  # It stopped, having made calls, and all of them are finished.
-        self.finish: Literal["stop", "length"] | None = None
+        self.finish: Finish | None = None
         self._request, self._vocab_size = request, model.prompts.vocab_size
         self._text = Detokenizer(model.prompts.vocabulary, spec.tokens, skip_special=request.skip_special_tokens)
         self._stops = StopMatcher(request.stop, include=request.include_stop)
@@ -70,10 +72,11 @@ class Choice:
         if output.finish:
             deltas.append(self.end("length"))
 
-    def end(self, finish: Literal["stop", "length"], stop_reason: str | None = None) -> Delta:
+    def end(self, finish: Finish, stop_reason: str | None = None) -> Delta:
         """End without another token."""
-        self.finish = finish
-        return Delta(self, None, self._stops.flush() + self._text.flush(), self._text.length, None, finish, stop_reason)
+        self._settle(delta := Delta(self, None, self._text.flush(), self._text.length, None, finish, stop_reason))
+        self.finish = delta.finish
+        return delta
 
     def fork(self) -> Self:
         twin = copy(self)
@@ -88,17 +91,22 @@ class Choice:
         scored = self.spec.sampling.logprobs is not None
         deltas += (replace(delta, choice=self, score=delta.score if scored else None) for delta in its_deltas)
 
-    def _take_token(self, token: int, finish: str | None) -> Delta:
+    def _take_token(self, token: int, finish: FinishReason | None) -> Delta:
         self.tokens.append(token)
-        offset = self._text.length
-        text = "" if finish == "stop" and not self._request.include_stop else self._text.push(token)
-        armed = len(self.tokens) > self._request.min_tokens
-        text, stop = self._stops.push(text + self._text.flush() if finish else text, armed=armed)
+        offset, is_hidden = self._text.length, finish == "stop" and not self._request.include_stop
+        delta = Delta(self, token, "" if is_hidden else self._text.push(token), offset)
+        if finish:
+            delta.text += self._text.flush()
+            delta.finish = "length" if finish == "length" else "stop"
+            if finish == "stop" and token in self._request.stop_tokens:
+                delta.stop_reason = token
+        self._settle(delta)
+        return delta
+
+    def _settle(self, delta: Delta) -> None:
+        """Leaves in it the text that is safe to show, and ends it at a stop string."""
+        delta.text, stop = self._stops.push(delta.text, armed=len(self.tokens) > self._request.min_tokens)
         if stop is not None:
-            return Delta(self, token, text, offset, finish="stop", stop_reason=stop)
-        if not finish:
-            return Delta(self, token, text, offset)
-        text += self._stops.flush()
-        if finish == "length":
-            return Delta(self, token, text, offset, finish="length")
-        return Delta(self, token, text, offset, None, "stop", token if token in self._request.stop_tokens else None)
+            delta.finish, delta.stop_reason = "stop", stop
+        elif delta.finish:
+            delta.text += self._stops.flush()

@@ -5,8 +5,8 @@ from typing import Literal
 
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
-from cypris.images.placing import Prompt
 from cypris.text.phrases import BannedPhrases
+from cypris.text.prompt import Prompt
 from cypris_proto.sampling import Ban, Sampling
 
 MOST_CHOICES = 2048
@@ -26,7 +26,7 @@ class Beams:
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    prompts: list[list[int]]
+    prompts: list[Prompt]
     prompt_field: str  # What errors call the prompts.
     sampling: Sampling  # Its seed is derived, for each choice, from `seed`.
     n: int = 1
@@ -43,19 +43,27 @@ class GenerationRequest:
     phrases: BannedPhrases | None = None  # The sampling's bans hold only their usual spellings.
     cache_salt: str = ""
     layout: Layout | None = None  # Of a chat's reply, if there is something to parse.
-    marked: Prompt | None = None  # The one prompt again, if it has images or whole spans.
 
     @property
     def width(self) -> int:
         return self.best_of or self.n
 
     @property
+    def width_field(self) -> str:
+        """What errors call it."""
+        return "n" if self.width == self.n else "best_of"
+
+    @property
     def sequences(self) -> int:
         return self.width * len(self.prompts)
 
+    @property
+    def prompt_lengths(self) -> list[int]:
+        return [len(prompt.tokens) for prompt in self.prompts]
+
     def beam_room(self) -> int:
         """The tokens of output that each beam may have."""
-        return (MOST_BEAM_TOKENS - self.width * sum(map(len, self.prompts))) // max(self.sequences, 1)
+        return (MOST_BEAM_TOKENS - self.width * sum(self.prompt_lengths)) // max(self.sequences, 1)
 
 
 def check_choice_count(prompts: int, n: int, prompt_field: str, count_field: str = "n") -> None:
@@ -65,44 +73,48 @@ def check_choice_count(prompts: int, n: int, prompt_field: str, count_field: str
 
 
 def check_size(request: GenerationRequest, max_model_len: int) -> None:
-    width, count_field, sampling = request.width, "n" if request.width == request.n else "best_of", request.sampling
-    check_choice_count(len(request.prompts), width, request.prompt_field, count_field)
-    if not request.prompts or not all(request.prompts):
-        raise BadRequestError(request.prompt_field, "it has no tokens")
-    longest = max(map(len, request.prompts))
-    if longest + (request.max_tokens != 0) > max_model_len:
-        problem = f"its {longest} tokens leave no room for output: the maximum context length is {max_model_len} tokens"
-        raise BadRequestError(request.prompt_field, problem, "context_length_exceeded")
-    tokens, top = width * sum(map(len, request.prompts)), sampling.prompt_logprobs
-    if tokens > MOST_PROMPT_TOKENS:
-        problem = f"prompt tokens times {count_field} is limited to {MOST_PROMPT_TOKENS}"
-        raise BadRequestError(request.prompt_field, problem)
-    if top is not None and tokens * (top + 1) > MOST_PROMPT_SCORES:
-        problem = f"prompt tokens times {count_field} times (logprobs + 1) is limited to {MOST_PROMPT_SCORES}"
-        raise BadRequestError("logprobs" if top == sampling.logprobs else "prompt_logprobs", problem)
-    _check_lists(request, count_field)
+    check_choice_count(len(request.prompts), request.width, request.prompt_field, request.width_field)
+    _check_prompts(request, max_model_len)
+    _check_lists(request)
     if request.beams and request.max_tokens != 0:
         _check_beams(request, max_model_len)
-
-
-def _check_lists(request: GenerationRequest, count_field: str) -> None:
-    sampling, times = request.sampling, f"times prompts times {count_field}"
-    lists = [sampling.allowed_tokens, sampling.banned_tokens, sampling.dry and sampling.dry.breakers]
-    listed = sum(len(ids) for ids in (*lists, sampling.logit_bias, request.stop_tokens) if ids)
-    if listed * request.sequences > MOST_LISTED_TOKENS:
-        problem = f"the tokens that are allowed, banned, biased, stops or DRY's breakers, {times}, are limited to"
-        raise BadRequestError(count_field, f"{problem} {MOST_LISTED_TOKENS}")
-    if ban_tokens(sampling.bans) * request.sequences > MOST_BAN_TOKENS:
-        problem = f"the tokens that token_ban_ranges and min_tokens hold off, {times}, are limited to {MOST_BAN_TOKENS}"
-        raise BadRequestError(count_field, problem)
 
 
 def ban_tokens(bans: list[Ban]) -> int:
     return sum(len(ban.tokens) + len(ban.after) for ban in bans)
 
 
+def _check_prompts(request: GenerationRequest, max_model_len: int) -> None:
+    lengths, sampling = request.prompt_lengths, request.sampling
+    if not lengths or not all(lengths):
+        raise BadRequestError(request.prompt_field, "it has no tokens")
+    longest = max(lengths)
+    if longest + (request.max_tokens != 0) > max_model_len:
+        problem = f"its {longest} tokens leave no room for output: the maximum context length is {max_model_len} tokens"
+        raise BadRequestError(request.prompt_field, problem, "context_length_exceeded")
+    tokens, top = request.width * sum(lengths), sampling.prompt_logprobs
+    if tokens > MOST_PROMPT_TOKENS:
+        problem = f"prompt tokens times {request.width_field} is limited to {MOST_PROMPT_TOKENS}"
+        raise BadRequestError(request.prompt_field, problem)
+    if top is not None and tokens * (top + 1) > MOST_PROMPT_SCORES:
+        problem = f"prompt tokens times {request.width_field} times (logprobs + 1) is limited to {MOST_PROMPT_SCORES}"
+        raise BadRequestError("logprobs" if top == sampling.logprobs else "prompt_logprobs", problem)
+
+
+def _check_lists(request: GenerationRequest) -> None:
+    sampling, times = request.sampling, f"times prompts times {request.width_field}"
+    lists = [sampling.allowed_tokens, sampling.banned_tokens, sampling.dry and sampling.dry.breakers]
+    listed = sum(len(ids) for ids in (*lists, sampling.logit_bias, request.stop_tokens) if ids)
+    if listed * request.sequences > MOST_LISTED_TOKENS:
+        problem = f"the tokens that are allowed, banned, biased, stops or DRY's breakers, {times}, are limited to"
+        raise BadRequestError(request.width_field, f"{problem} {MOST_LISTED_TOKENS}")
+    if ban_tokens(sampling.bans) * request.sequences > MOST_BAN_TOKENS:
+        problem = f"the tokens that token_ban_ranges and min_tokens hold off, {times}, are limited to {MOST_BAN_TOKENS}"
+        raise BadRequestError(request.width_field, problem)
+
+
 def _check_beams(request: GenerationRequest, max_model_len: int) -> None:
-    room, longest = request.beam_room(), max_model_len - min(map(len, request.prompts))
+    room, longest = request.beam_room(), max_model_len - min(request.prompt_lengths)
     if room < min(request.max_tokens or longest, longest):
         problem = f"a beam search holds at most {MOST_BEAM_TOKENS} tokens of prompt and output over all its beams"
         if room < 1:

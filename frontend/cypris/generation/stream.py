@@ -9,11 +9,12 @@ from cypris.engine_client import EngineClient
 from cypris.generation.beams import BeamSearch
 from cypris.generation.best_of import BestOf
 from cypris.generation.choice import Choice, Delta
-from cypris.generation.guarded import Guarded
 from cypris.generation.link import Link
 from cypris.generation.parsed_choice import ParsedChoice
+from cypris.generation.phrase_guard import PhraseGuard
 from cypris.generation.request import GenerationRequest, check_size
 from cypris.served_model import ServedModel
+from cypris.text.prompt import Prompt
 from cypris_proto.engine_messages import Asked, Output, TokenRequest
 from cypris_proto.sampling import Sampling
 
@@ -44,14 +45,14 @@ class Generation:
         self._link, self._model, self.request = Link(engine, model), model, request
         self.cancelled = False
         self.choices: list[Choice] = []
-        self._jobs: list[_Plain | Guarded | BeamSearch] = []
+        self._jobs: list[_Plain | PhraseGuard | BeamSearch] = []
         self._contests: dict[Choice, BestOf] = {}  # By candidate.
         for prompt in request.prompts:
             self._add(prompt)
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(map(len, self.request.prompts))
+        return sum(self.request.prompt_lengths)
 
     @property
     def cached_tokens(self) -> int:
@@ -77,8 +78,8 @@ class Generation:
         jobs, self._jobs, request = self._jobs, [], self.request
         if not jobs:
             return
-        if (marked := request.marked) and marked.images:
-            self._link.hold(marked.image_data.values())
+        if images := [image for prompt in request.prompts for image in prompt.image_data.values()]:
+            self._link.hold(images)
         for job in jobs:
             job.start()
         self._link.engine.report(self._link, Asked(len(request.prompts), request.n, request.width))
@@ -104,39 +105,47 @@ class Generation:
             self._contests[delta.choice].take(delta, chosen)
         return chosen
 
-    def _add(self, prompt: list[int]) -> None:
-        request, link, vocab_size = self.request, self._link, self._model.prompts.vocab_size
-        seed = self._model.seeds.getrandbits(63) if request.seed is None else request.seed
+    def _add(self, prompt: Prompt) -> None:
+        request, vocab_size = self.request, self._model.prompts.vocab_size
+        seed = self._model.seed_for(request.seed)
         choices = self._new_choices(prompt, request.n, request.sampling, seed)
-        self.choices += choices
         if request.beams and request.max_tokens != 0:
-            self._jobs.append(BeamSearch(link, choices, request, request.beams, vocab_size))
-            return
-        if request.width > request.n:
+            self._jobs.append(BeamSearch(self._link, choices, request, request.beams, vocab_size))
+        elif request.width > request.n:
             scored = replace(request.sampling, logprobs=request.sampling.logprobs or 0)
             candidates = self._new_choices(prompt, request.width, scored, seed)
             self._contests |= dict.fromkeys(candidates, BestOf(choices, candidates))
-            choices = candidates
-        for choice in choices:
-            self._jobs.append(
-                Guarded(link, choice, request, request.phrases, vocab_size) if request.phrases else _Plain(link, choice)
-            )
+            self._jobs += map(self._sampling_job, candidates)
+        else:
+            self._jobs += map(self._sampling_job, choices)
+        self.choices += choices
 
-    def _new_choices(self, prompt: list[int], count: int, sampling: Sampling, seed: int) -> list[Choice]:
+    def _sampling_job(self, choice: Choice) -> _Plain | PhraseGuard:
+        if phrases := self.request.phrases:
+            return PhraseGuard(self._link, choice, self.request, phrases, self._model.prompts.vocab_size)
+        return _Plain(self._link, choice)
+
+    def _new_choices(self, prompt: Prompt, count: int, sampling: Sampling, seed: int) -> list[Choice]:
         request, model, choices = self.request, self._model, []
         kind = ParsedChoice if request.layout else Choice
-        room = model.max_model_len - len(prompt)
-        max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
+        room = model.max_model_len - len(prompt.tokens)
         stop_tokens = request.stop_tokens + ([] if request.ignore_eos else model.end_tokens)
         for number in range(count):
-            seeded = replace(sampling, seed=_choice_seed(seed, number))
-            ask = (prompt, len(prompt), max_tokens, seeded, stop_tokens, request.cache_salt)
-            spec = TokenRequest(self._link.engine.new_id(), *ask)
-            if marked := request.marked:
-                spec.images, spec.whole_spans = marked.images, marked.whole_spans
+            spec = TokenRequest(
+                id=self._link.engine.new_id(),
+                tokens=prompt.tokens,
+                prompt_len=len(prompt.tokens),
+                max_tokens=room if request.max_tokens is None else min(room, request.max_tokens),
+                sampling=replace(sampling, seed=_choice_seed(seed, number)),
+                stop_tokens=stop_tokens,
+                cache_salt=request.cache_salt,
+                whole_spans=prompt.whole_spans,
+                images=prompt.images,
+            )
             choices.append(kind(len(self.choices) + number, spec, request, model))
         return choices
 
 
 def _choice_seed(seed: int, number: int) -> int:
+    """`number` counts within one prompt, so that neither other prompts nor `n` change what a choice says."""
     return int.from_bytes(hashlib.blake2b(f"{seed:x} {number}".encode(), digest_size=8).digest()) >> 1

@@ -1,9 +1,8 @@
-"""From a text with marks to a prompt: its tokens, the places of its images, and the spans that see ahead."""
+"""From a text in which marks stand for images, to a prompt in which runs of tokens do."""
 
 import re
 import secrets
 
-from msgspec import Struct
 from tokenizers import Tokenizer
 
 from cypris.errors import BadRequestError
@@ -11,25 +10,12 @@ from cypris.images.processors import Processed, Processor
 from cypris.images.processors.base import Pieces
 from cypris.text.content import IMAGE_MARK, Message, image_mark, misplaced
 from cypris.text.markers import GAP, Markers
+from cypris.text.prompt import Prompt, Span
 from cypris_proto.description import TextInterface
-from cypris_proto.images import Image, ImageUse
-
-Span = tuple[int, int]
+from cypris_proto.images import ImageUse
 
 _BREAK = secrets.token_hex(16)  # The texts on its two sides are encoded apart.
 _OPENING = secrets.token_hex(16)  # After a break: the text gets a BOS, unless it has one.
-
-
-class Prompt(Struct, frozen=True):
-    tokens: list[int]
-    images: list[ImageUse] = []  # In order.
-    whole_spans: list[Span] = []
-    image_data: dict[bytes, Image] = {}  # By digest.
-
-    def without(self, start: int, end: int) -> "Prompt":
-        """Less those tokens, which lie after the last image."""
-        spans = [(first, max(min(last, start), last - (end - start))) for first, last in self.whole_spans]
-        return Prompt(self.tokens[:start] + self.tokens[end:], self.images, spans, self.image_data)
 
 
 class Placer:

@@ -11,10 +11,10 @@ from cypris.bodies.unsupported import refuse_unsupported
 from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest
 from cypris.images.pictures import Picture
-from cypris.images.placing import Prompt
 from cypris.kobold.order import moves_top_k, stage_names, whole_order
 from cypris.kobold.schema import LACKING, SPELLINGS, GenerateBody, ImagesBody
 from cypris.served_model import ServedModel
+from cypris.text.prompt import Prompt
 from cypris_proto.sampling import MAX_TEMPERATURE
 
 KNOWN = set(GenerateBody.__struct_fields__) - {"model", "max_tokens"}

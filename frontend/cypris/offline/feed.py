@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from cypris.bodies.decoding import Json
-from cypris.bodies.fields import SamplingBody
 from cypris.embeddings.dialects import Order
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError, EngineDownError
@@ -46,7 +45,10 @@ class Job:
 
 @dataclass(frozen=True)
 class LateJob:
-    """One that can be made only once its images are read."""
+    """One that can be made only once its images are read.
+
+    These are made in no fixed order, so for a run to be repeatable, the seed is drawn beforehand.
+    """
 
     engine: EngineClient
     waiting: Waiting[Job]
@@ -85,18 +87,13 @@ class PoolingJob:
 AnyJob = Job | LateJob | PoolingJob
 
 
-def draw_seed(body: SamplingBody, model: ServedModel) -> int:
-    """For a late job, ahead of time. They are made in no fixed order, and a run is to be repeatable."""
-    return model.seeds.getrandbits(63) if body.seed == -1 else body.seed
-
-
 def chat_job(
     engine: EngineClient, model: ServedModel, body: ChatBody, make: Callable[[], Job], fail: Callable[[ApiError], None]
 ) -> Job | LateJob:
     if not isinstance(outcome := once_seen(body, model, make), Waiting):
         return outcome
-    body.seed = draw_seed(body, model)
-    return LateJob(engine, outcome, body.best_of or body.n, fail)
+    body.seed = model.seed_for(body.own_seed)
+    return LateJob(engine, outcome, body.width, fail)
 
 
 async def feed(jobs: Iterable[AnyJob | None], rows: int, progress: Progress) -> None:

@@ -13,16 +13,16 @@ from cypris.errors import ApiError, BadRequestError
 from cypris.generation import Delta, Generation
 from cypris.generation.request import check_size
 from cypris.images.loader import Waiting
-from cypris.images.placing import Prompt
 from cypris.offline.adapters import Adapters, Wish
 from cypris.offline.engine import EngineError, LocalEngine
-from cypris.offline.feed import Job, LateJob, draw_seed, feed
+from cypris.offline.feed import Job, LateJob, feed
 from cypris.offline.outputs import RequestOutput, request_output
 from cypris.offline.progress import Progress
 from cypris.offline.prompts import Read, Ready
 from cypris.openai.requests import completion_request
 from cypris.openai.schema import CompletionBody
 from cypris.served_model import ServedModel
+from cypris.text.prompt import Prompt
 from cypris.text.vocabulary import Vocabulary
 from cypris_proto.adapters import Adapter
 
@@ -91,10 +91,10 @@ class Orders:
         except ApiError as error:
             raise ValueError(f"{name}: {str(error).removeprefix('prompt: ')}") from None
         if isinstance(outcome, Waiting):
-            seed = draw_seed(body, model)
+            seed = model.seed_for(body.own_seed)
             outcome = outcome.then(lambda ready: ready._replace(body=replace(ready.body, seed=seed)))
         else:
-            outcome = outcome._replace(built=request.marked or Prompt(request.prompts[0]))
+            outcome = outcome._replace(built=request.prompts[0])
         return _Order(name, outcome, request.sequences, adapter, has_text)
 
     def _jobs(self, orders: list[_Order], answers: dict[int, Answer]) -> Iterator[Job | LateJob]:

@@ -68,7 +68,7 @@ class BeamSearchOutput:
 def request_output(
     request_id: str, prompt: str | None, generation: Generation, deltas: list[Delta], vocabulary: Vocabulary
 ) -> RequestOutput:
-    (tokens,), sampling = generation.request.prompts, generation.request.sampling
+    tokens, sampling = generation.request.prompts[0].tokens, generation.request.sampling
     prompt_logprobs: list[Logprobs | None] | None = None
     if sampling.prompt_logprobs is not None:
         scored = zip(tokens[1:], generation.choices[0].prompt_scores, strict=True)

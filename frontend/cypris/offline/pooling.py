@@ -12,7 +12,7 @@ from cypris.bodies.decoding import Body
 from cypris.embeddings.request import Text
 from cypris.embeddings.run import PoolingRun
 from cypris.embeddings.schema import EmbeddingSettings, ScoreSettings
-from cypris.embeddings.tokenizing import Prompt
+from cypris.embeddings.tokenizing import PoolingPrompt
 from cypris.embeddings.vectors import Score, embedding, scores
 from cypris.errors import ApiError, BadRequestError
 from cypris.offline.engine import EngineError, LocalEngine
@@ -117,7 +117,7 @@ class Pooler:
         self._engine.require_alive()
         facts: dict[int, Facts] = {}
 
-        def note(index: int, prompt: Prompt, output: Output) -> None:
+        def note(index: int, prompt: PoolingPrompt, output: Output) -> None:
             facts[index] = prompt.tokens, output.cached_tokens, prompt.is_cut
             convert(index)
             progress.done += 1

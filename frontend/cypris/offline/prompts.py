@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
-from cypris.images import placing
 from cypris.images.loader import Waiting
 from cypris.offline.images import pictures_of, set_aside
 from cypris.offline.params import python_body
@@ -15,6 +14,7 @@ from cypris.openai.requests import chat_layout, chat_prompt, once_seen
 from cypris.openai.schema import ChatBody, CompletionBody
 from cypris.served_model import ServedModel
 from cypris.text.detokenizer import detokenize
+from cypris.text.prompt import Prompt as BuiltPrompt
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Prompts = Prompt | Iterable[Prompt]
@@ -27,7 +27,7 @@ class Ready(NamedTuple):
     text: str | None  # None if it was given as tokens.
     body: CompletionBody
     layout: Layout | None = None  # Of the reply.
-    built: placing.Prompt | None = None  # Otherwise the body has the prompt.
+    built: BuiltPrompt | None = None  # Otherwise the body has the prompt.
 
 
 Read = Ready | Waiting[Ready]

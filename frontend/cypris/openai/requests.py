@@ -9,11 +9,11 @@ from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest, check_choice_count
 from cypris.images.loader import Result, Waiting
 from cypris.images.pictures import Picture
-from cypris.images.placing import Prompt
 from cypris.openai.messages import check_arguments_size, pictures_in, plain_message, with_pictures, written_text
 from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody
 from cypris.openai.tools import read_tool_use
 from cypris.served_model import ServedModel
+from cypris.text.prompt import Prompt
 
 CHAT_TEMPERATURE = 0.7
 
@@ -118,7 +118,7 @@ def _plain_prompt(given: str | list[int], body: CompletionBody, model: ServedMod
 
 
 def _check_streaming(body: GenerationBody) -> None:
-    if body.stream and (body.best_of or 0) > body.n and not body.use_beam_search:
+    if body.stream and body.width > body.n and not body.use_beam_search:
         raise BadRequestError("best_of", "a stream needs it to equal n: the best are known only at the end")
 
 

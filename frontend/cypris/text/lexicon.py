@@ -3,7 +3,7 @@
 import functools
 
 from cypris.text.phrases import BannedPhrases
-from cypris.text.prompts import PromptBuilder
+from cypris.text.prompt_builder import PromptBuilder
 
 KEPT_LISTS = 16
 _ANCHOR = "a"  # A breaker is encoded after it, as in the middle of a text.

@@ -9,10 +9,11 @@ from typing import Any, Self
 import tokenizers
 
 from cypris.errors import BadRequestError
-from cypris.images.placing import Placer, Prompt
+from cypris.images.placing import Placer
 from cypris.images.processors import Processed, open_processor
 from cypris.text.chat_template import ChatTemplate
 from cypris.text.markers import Markers
+from cypris.text.prompt import Prompt
 from cypris.text.sharing import build_like
 from cypris.text.template_process import MOST_CHARACTERS
 from cypris.text.vocabulary import Vocabulary
@@ -23,7 +24,7 @@ DEEPEST_NESTING = 64
 MOST_VALUES = 2**20  # They go to the template's process in one piece, and encoding that holds the GIL.
 
 Messages = list[dict[str, Any]]
-Adapter = Callable[[Messages, dict[str, Any]], tuple[Messages, dict[str, Any]]]
+Reshape = Callable[[Messages, dict[str, Any]], tuple[Messages, dict[str, Any]]]
 
 
 class PromptBuilder:
@@ -90,7 +91,7 @@ class PromptBuilder:
         *,
         add_bos: bool,
         open_ended: bool = False,
-        adapt: Adapter | None = None,
+        adapt: Reshape | None = None,
     ) -> Prompt:
         """An `open_ended` prompt stops with the last message's content, so that the model continues it.
 

@@ -19,7 +19,7 @@ MOST_RETRIES = 1024
 MOST_RETRIES_IN_PLACE = 32
 
 
-class Guarded:
+class PhraseGuard:
     def __init__(
         self, link: Link, choice: Choice, request: GenerationRequest, phrases: BannedPhrases, vocab_size: int
     ) -> None:
@@ -45,22 +45,24 @@ class Guarded:
             self._mirostat = replace(self._mirostat, mu=output.mirostat_mus[count - 1])
         if self._retries:
             output.cached_tokens = choice.cached_tokens
-        paused = hit or (self._stops_short and output.finish == "length")
-        choice.take(
-            replace(output, tokens=output.tokens[:count], finish=None, error=None) if paused else output, deltas
-        )
-        if not (paused or choice.finish):
+        breaks_off = hit or (self._stops_short and output.finish == "length")
+        passed = replace(output, tokens=output.tokens[:count], finish=None, error=None) if breaks_off else output
+        choice.take(passed, deltas)
+        if not (breaks_off or choice.finish):
             return
         self._link.release(output.id)
         if not choice.finish:
             if not hit:
                 self._submit(self._rest())
             elif not self._retry(output.tokens[count], hit):
-                if choice.spec.sampling.grammar:  # To stop here would pass half an answer for a whole one.
-                    raise BadRequestError("banned_strings", f"the grammar leaves no way around {hit.phrase!r}")
-                deltas.append(choice.end("stop", hit.phrase))
+                deltas.append(self._end_before(hit))
         if choice.finish:
             self._series.end(choice.finish, len(choice.tokens))
+
+    def _end_before(self, hit: Hit) -> Delta:
+        if self._choice.spec.sampling.grammar:  # To stop here would pass half an answer for a whole one.
+            raise BadRequestError("banned_strings", f"the grammar leaves no way around {hit.phrase!r}")
+        return self._choice.end("stop", hit.phrase)
 
     def _scan(self, output: Output) -> tuple[int, Hit | None]:
         """How many of the tokens may pass, and what the next one would complete."""
