@@ -14,7 +14,7 @@ from pathlib import Path
 from cypris.cli.engine_options import ENGINE_GROUPS, read_replicas
 from cypris.cli.flags import flags_of, read_group
 from cypris.cli.legacy import FOREIGN
-from cypris.cli.serve import RUN_GROUPS, parse
+from cypris.cli.parsing import RUN_GROUPS, parse
 from cypris_proto.config import HttpConfig, LinkConfig, Options, ServiceConfig
 from cypris_proto.errors import StartupError
 from deploy.cluster.state import Cluster, ClusterError, Folders, Service

@@ -15,6 +15,7 @@ import yaml
 from cypris import __version__
 from cypris.cli import serve
 from cypris.cli.main import COMMANDS
+from cypris.cli.parsing import run_flags
 from cypris.http.app import PUBLIC_PATHS, build_app
 from cypris.supervisor import probing
 from cypris.supervisor.services import Deployment
@@ -45,7 +46,7 @@ def cypris(monkeypatch):
 
     def command(words, variables):
         ours = {name: value for name, value in (IMAGE_VARIABLES | variables).items() if name.startswith("CYPRIS_")}
-        assert ours.keys() <= {name for flag in serve.run_flags() for name in flag.variables}
+        assert ours.keys() <= {name for flag in run_flags() for name in flag.variables}
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", ours)
             patch.setattr(serve, "configure_logging", lambda *_: None)

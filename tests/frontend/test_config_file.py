@@ -14,7 +14,7 @@ from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options
 from cypris.cli.flags import read_group
 from cypris.cli.legacy import FOREIGN, check_legacy_flags
 from cypris.cli.main import main
-from cypris.cli.serve import RUN_GROUPS, parse
+from cypris.cli.parsing import RUN_GROUPS, parse
 from cypris_proto.config import HttpConfig
 from cypris_proto.errors import StartupError
 

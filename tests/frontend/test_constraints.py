@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from cypris.errors import BadRequestError
 from cypris.grammar import checker, json_schema, lark, texts, token
-from cypris.http.offload import INLINE_BYTES, offload
+from cypris.offload import offload
 from cypris.openai.intake import read_fields
 from cypris.openai.requests import completion_request
 from cypris.openai.schema import CompletionBody
@@ -228,7 +228,7 @@ def test_grammars_that_wait_for_a_compiler_leave_the_threads_to_other_requests(t
     monkeypatch.setattr(Sandbox, "ask", lambda _, definition: "old" not in definition and not compiled.wait(60))
 
     def check(word):
-        return offload(INLINE_BYTES + 1, lambda: grammars.grammar(texts.regex(word, "regex")).name)
+        return offload(0, lambda: grammars.grammar(texts.regex(word, "regex")).name, is_slow=True)
 
     async def scenario():
         await check("old")

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from cypris.errors import BadRequestError
-from cypris.openai.messages import skipped_media
+from cypris.openai.media import skipped_media
 from cypris.text.chat_template import ChatTemplate
 from tests.support.chats import ASK, CALLS, CLOCK, TOOLS, Chat, called, calls_of, check_history
 from tests.support.scripted import TEMPLATE
@@ -65,7 +65,7 @@ def test_the_next_turn_starts_with_this_ones_tokens(chats, name):
     )
     first = chat.request(tools=TOOLS)
     assert calls_of(chat.say(first, written)[0]) == [("weather", arguments)]
-    cached = first.prompts[0] + chat.encode(written)
+    cached = first.prompts[0].tokens + chat.encode(written)
     assert (
         chat.request([*ASK, *called([("weather", arguments)])], tools=TOOLS).prompts[0].tokens[: len(cached)] == cached
     )

@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from cypris.cli.engine_options import pass_over_engine_flags, read_engine_options
-from cypris.cli.serve import RUN_GROUPS, parse
+from cypris.cli.parsing import RUN_GROUPS, parse
 from cypris.offline.arguments import read_arguments
 from cypris_proto.config import AdapterConfig, EngineConfig, HttpConfig, SpeculationConfig
 from cypris_proto.errors import StartupError

@@ -6,8 +6,8 @@ import pytest
 
 from cypris.cli.engine_options import pass_over_engine_flags, read_engine_options
 from cypris.cli.flags import read_group
+from cypris.cli.parsing import RUN_GROUPS, parse
 from cypris.cli.reference import options_page
-from cypris.cli.serve import RUN_GROUPS, parse
 from cypris.offline.arguments import read_arguments
 from cypris_proto.byte_sizes import GIB, MIB, parse_size
 from cypris_proto.config import EngineConfig, HttpConfig, ModelConfig, ParallelConfig

@@ -10,7 +10,7 @@ import pytest
 from cypris.admin.model_file import read_upload
 from cypris.cli.engine_options import read_replicas
 from cypris.cli.flags import read_group
-from cypris.cli.serve import RUN_GROUPS, parse
+from cypris.cli.parsing import RUN_GROUPS, parse
 from cypris.offline.arguments import read_arguments
 from cypris.supervisor import shares
 from cypris.supervisor.addresses import (

@@ -9,8 +9,8 @@ import pytest
 
 from cypris.anthropic import requests as messages
 from cypris.anthropic.schema import MessagesBody
+from cypris.grammar.lark_regex import as_regex
 from cypris.responses import requests as responses
-from cypris.responses.regular import as_regex
 from cypris.responses.schema import ResponsesBody
 from cypris.responses.store import Conversation
 from cypris.responses.tools import InputReader, Toolbox

@@ -9,7 +9,7 @@ from urllib3 import encode_multipart_formdata
 
 from cypris.admin.model_file import read_upload
 from cypris.cli.config_file import ConfigFile
-from cypris.cli.serve import run_flags
+from cypris.cli.parsing import run_flags
 from cypris.errors import BadRequestError
 from cypris_proto.byte_sizes import parse_size
 from cypris_proto.engine_messages import LoadModel

@@ -11,7 +11,7 @@ from cypris.cli.config_file import ConfigFile
 from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options
 from cypris.cli.flags import FileValue, flags_of
 from cypris.cli.legacy import FOREIGN
-from cypris.cli.serve import run_flags
+from cypris.cli.parsing import run_flags
 from cypris.cli.yaml_tree import MOST_BYTES
 from cypris.errors import ApiError, BadRequestError
 from cypris_proto.engine_messages import LoadModel

@@ -1,8 +1,9 @@
 """The routes under /v1/messages."""
 
 from collections.abc import Callable
+from functools import partial
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from cypris.anthropic.requests import FIELD_NAMES, translate
 from cypris.anthropic.schema import MessagesBody
@@ -10,31 +11,28 @@ from cypris.anthropic.wording import MessageResponse, MessageWording
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
 from cypris.generation import Generation
-from cypris.http.intake import answer_body
+from cypris.http.intake import Answer, body_endpoint
 from cypris.http.replies import json_response
-from cypris.images.loader import Waiting
 from cypris.openai.requests import chat_prompt, chat_request
 from cypris.openai.schema import ChatBody
 from cypris.served_model import ServedModel
 from cypris.translation.body import read_translated
 from cypris.translation.chat import Chat
 
-Answer = Callable[[MessagesBody, ChatBody, ServedModel, dict[str, str]], Response]
+Reply = Callable[[MessagesBody, ChatBody, ServedModel, dict[str, str]], Response]
 
 
 def anthropic_routes(engine: EngineClient) -> APIRouter:
     router = APIRouter()
 
-    def route(path: str, answer: Answer) -> None:
-        def respond(body: MessagesBody, ignored: list[str]) -> Response | Waiting[Response]:
+    def route(path: str, reply: Reply) -> None:
+        def answer(body: MessagesBody, ignored: list[str]) -> Answer:
             model = body.served_model(engine.require_catalog())
-            translated = translate(body, chat := Chat(ignored, FIELD_NAMES, model.abilities))
-            return chat.answer(translated, model, lambda: answer(body, translated, model, chat.headers()))
+            chat = Chat(ignored, FIELD_NAMES, model.abilities)
+            translated = translate(body, chat)
+            return chat.after_images(translated, model, lambda: reply(body, translated, model, chat.headers()))
 
-        async def endpoint(request: Request) -> Response:
-            return await answer_body(engine, request, lambda raw: read_translated(raw, MessagesBody), respond)
-
-        router.add_route(path, endpoint, ["POST"])
+        router.add_route(path, body_endpoint(engine, partial(read_translated, kind=MessagesBody), answer), ["POST"])
 
     def create(body: MessagesBody, translated: ChatBody, model: ServedModel, headers: dict[str, str]) -> Response:
         request = chat_request(translated, model)
@@ -51,5 +49,5 @@ def anthropic_routes(engine: EngineClient) -> APIRouter:
 
 
 def _count(body: MessagesBody, translated: ChatBody, model: ServedModel, headers: dict[str, str]) -> Response:
-    tokens = chat_prompt(translated, translated.messages, model).tokens
+    tokens = chat_prompt(translated, model).tokens
     return json_response({"input_tokens": len(tokens)}, headers=headers)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from cypris.errors import BadRequestError
 from cypris_proto.sampling import (
     MAX_LOGIT_BIASES,
     MAX_MATCH,
@@ -40,6 +41,7 @@ Schema = dict[str, Any] | Annotated[str, Meta(max_length=LONGEST_SCHEMA_TEXT)]
 Source = Annotated[str, Meta(max_length=LONGEST_GRAMMAR)]
 Options = Annotated[list[str], Meta(max_length=MOST_OPTIONS)]
 Whitespace = Annotated[str, Meta(max_length=256)]
+OneOrSeveralTexts = str | list[int | str | list[int]]  # Each is a string, or a list of token ids.
 
 
 class StructuredOutputs(Struct):
@@ -159,3 +161,11 @@ class SamplingBody(PromptBody, kw_only=True):
 
     def may_constrain(self) -> bool:
         return any(_constraints_of(self))
+
+
+def split_texts(given: OneOrSeveralTexts, field: str) -> list[str | list[int]]:
+    if isinstance(given, str) or set(map(type, given)) == {int}:
+        return [given]  # type: ignore[list-item]
+    if len(texts := [text for text in given if not isinstance(text, int)]) < len(given):
+        raise BadRequestError(field, f"a list holds either token ids or whole {field}s, not both")
+    return texts

@@ -2,12 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from cypris.errors import BadRequestError
 from cypris.text.chat_template import ChatTemplate
-
-Message = dict[str, Any]
+from cypris.text.content import Message
 
 _MARK = re.compile(r"mark\d+x")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
@@ -15,7 +13,7 @@ _TOOLS = [{"type": "function", "function": {"name": "look", "description": "prob
 
 
 @dataclass(frozen=True)
-class Abilities:
+class TemplateAbilities:
     tools: bool = False  # It describes them.
     system: bool = False  # It shows a first system turn, whatever follows.
     late_system: bool = False  # It shows later ones, in their places.
@@ -24,7 +22,7 @@ class Abilities:
     results: bool = False  # Turns with the role "tool".
 
 
-def probe(template: ChatTemplate, *, with_tools: bool, knows_format: bool) -> Abilities:
+def probe(template: ChatTemplate, *, with_tools: bool, knows_format: bool) -> TemplateAbilities:
     """A template that does not know the format in use is not given calls, even if it could show them in another."""
 
     def render(*messages: Message) -> str:
@@ -43,7 +41,7 @@ def probe(template: ChatTemplate, *, with_tools: bool, knows_format: bool) -> Ab
     calls = knows_format and shows(user, _calls(2), _result(2), _calls(3), _result(3))
     ending = [_calls(2) if calls else reply, _result(2)]
     results = knows_format and shows(user, *ending)
-    return Abilities(
+    return TemplateAbilities(
         tools=with_tools and "probing" in render(user),
         system="mark0x" in render(system, user, *ending * results),
         late_system=late,

@@ -7,9 +7,10 @@ import json
 from typing import Any
 
 from cypris.calls import xml_values
-from cypris.calls.abilities import Abilities, Message
+from cypris.calls.abilities import TemplateAbilities
 from cypris.calls.formats import CallFormat, Form, Thinking
 from cypris.calls.tools import short_id
+from cypris.text.content import Message
 
 INSTRUCTING = ("system", "developer")
 _DESCRIPTION = """# Tools
@@ -25,7 +26,7 @@ To call a function, write this, with its name and your arguments:
 You then get its result. When you need no function, answer in plain words."""
 
 
-def adapt(messages: list[Message], tools: list[Message], calls: CallFormat, can: Abilities) -> list[Message]:
+def adapt(messages: list[Message], tools: list[Message], calls: CallFormat, can: TemplateAbilities) -> list[Message]:
     if calls.short_ids:
         messages = list(map(_with_short_ids, messages))
     messages = [turn for exchange in _exchanges(messages) for turn in _shown(exchange, calls.forms[0], can)]
@@ -77,7 +78,7 @@ def _exchanges(messages: list[Message]) -> list[list[Message]]:
     return exchanges
 
 
-def _shown(exchange: list[Message], form: Form, can: Abilities) -> list[Message]:
+def _shown(exchange: list[Message], form: Form, can: TemplateAbilities) -> list[Message]:
     """Most formats have no ids, so results go in the order of their calls."""
     turn, *results = exchange
     calls = turn.get("tool_calls", [])
@@ -112,7 +113,7 @@ def _with_description(messages: list[Message], tools: list[Message], form: Form)
     return [{"role": "system", "content": description}, *messages]
 
 
-def _placed(messages: list[Message], can: Abilities) -> list[Message]:
+def _placed(messages: list[Message], can: TemplateAbilities) -> list[Message]:
     """An instruction that cannot have its own turn joins a neighbour, since many templates want roles to alternate."""
     placed: list[tuple[Message, list[str]]] = []  # Each turn, with the texts that join it.
     open_to_next = False

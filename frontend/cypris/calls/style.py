@@ -5,12 +5,13 @@ import re
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from cypris.calls.abilities import Abilities, Message, probe
+from cypris.calls.abilities import TemplateAbilities, probe
 from cypris.calls.conversation import INSTRUCTING, adapt, with_thinking
 from cypris.calls.formats import CALL_FORMATS, HERMES, THINKING_FORMATS, CallFormat, Thinking, markers_of
 from cypris.calls.tools import Layout, Opening, ToolUse
 from cypris.errors import BadRequestError
 from cypris.text.chat_template import TemplateRefusalError
+from cypris.text.content import Message
 from cypris.text.detokenizer import detokenize
 from cypris.text.prompt import Prompt
 from cypris.text.prompt_builder import PromptBuilder
@@ -27,9 +28,8 @@ TAIL_TOKENS = 16  # Enough for a marker of thinking, in any spelling.
 class ChatStyle:
     def __init__(self, prompts: PromptBuilder, files: TokenizerFiles) -> None:
         self._prompts, source = prompts, files.chat_template or ""
-        self.adds_bos = (
-            prompts.takes_images
-        )  # Their templates leave it to the tokenizer, as transformers' processors do.
+        # Such models' templates leave it to the tokenizer, as transformers' processors do.
+        self.adds_bos = prompts.takes_images
         own = _choose(CALL_FORMATS, files.tool_call_parser, files.tool_template or source)
         self.calls = own or HERMES  # For a model that has no format, or one that is unknown here.
         self.knows_calls, self.parses_calls = own is not None, files.tool_call_parser != "none"
@@ -105,15 +105,15 @@ class ChatStyle:
             return "thinking" if is_open else "answer"
         return "answer" if tail.endswith(thinking.answer or thinking.closer) else "start"
 
-    def _ways(self, use: ToolUse, has_tools: bool) -> list[Abilities]:
+    def _ways(self, use: ToolUse, has_tools: bool) -> list[TemplateAbilities]:
         plain = self._can(with_tools=False)
         if not has_tools:
             return [replace(plain, calls=True, results=True)]
         own = [self._can(with_tools=True)] if use.shown and self.knows_calls else []
-        return list(dict.fromkeys([*(can for can in own if can.tools), plain, Abilities()]))
+        return list(dict.fromkeys([*(can for can in own if can.tools), plain, TemplateAbilities()]))
 
     def _adapt(
-        self, can: Abilities, has_tools: bool, messages: list[Message], variables: dict[str, Any]
+        self, can: TemplateAbilities, has_tools: bool, messages: list[Message], variables: dict[str, Any]
     ) -> tuple[list[Message], dict[str, Any]]:
         tools = variables["tools"] if has_tools else []
         return adapt(messages, tools, self.calls, can), variables | ({"tools": None} if tools and not can.tools else {})

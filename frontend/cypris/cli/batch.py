@@ -5,7 +5,7 @@ from functools import partial
 
 from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options, read_lone_restarts
 from cypris.cli.flags import read_group
-from cypris.cli.serve import parse
+from cypris.cli.parsing import parse
 from cypris_proto.config import BatchConfig, LogConfig, ReplicaConfig
 from cypris_proto.logs import configure_logging
 

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from cypris.cli.flags import read_group
-from cypris.cli.serve import parse
+from cypris.cli.parsing import parse
 from cypris_proto.config import ChatConfig, ClientConfig
 from cypris_proto.errors import StartupError
 

@@ -9,9 +9,10 @@ from cypris import __version__
 from cypris.cli.batch import run_batch
 from cypris.cli.bench import bench
 from cypris.cli.clients import chat, complete
+from cypris.cli.parsing import UsageError
 from cypris.cli.plan import plan
 from cypris.cli.probe import probe
-from cypris.cli.serve import Services, UsageError, run_from_file
+from cypris.cli.serve import Services, run_from_file
 from cypris.spelling import did_you_mean
 from cypris_proto.errors import StartupError
 from cypris_proto.logs import log_config

@@ -5,7 +5,7 @@ import logging
 
 from cypris.cli.engine_options import read_engine_options, read_replicas
 from cypris.cli.flags import read_group
-from cypris.cli.serve import RUN_GROUPS, parse
+from cypris.cli.parsing import RUN_GROUPS, parse
 from cypris.supervisor.shares import divide_machine
 from cypris_proto.byte_sizes import parse_size
 from cypris_proto.config import HttpConfig, LogConfig, PlanConfig, ServiceConfig

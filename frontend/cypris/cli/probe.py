@@ -3,7 +3,7 @@
 import argparse
 
 from cypris.cli.flags import read_group
-from cypris.cli.serve import parse
+from cypris.cli.parsing import parse
 from cypris_proto.config import LinkConfig, ProbeConfig
 
 

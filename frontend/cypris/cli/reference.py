@@ -4,7 +4,7 @@ from itertools import groupby
 
 from cypris.cli.flags import Flag, flags_of
 from cypris.cli.legacy import FOREIGN, Foreign
-from cypris.cli.serve import RUN_GROUPS
+from cypris.cli.parsing import RUN_GROUPS
 from cypris_proto.config import BatchConfig, ChatConfig, ClientConfig, FileConfig, PlanConfig, ProbeConfig
 
 INTRODUCTION = """\

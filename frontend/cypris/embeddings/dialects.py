@@ -10,13 +10,14 @@ from functools import partial
 import msgspec
 
 from cypris.bodies.decoding import Json, decode_fields, parse
+from cypris.bodies.fields import split_texts
 from cypris.embeddings.request import check_count
 from cypris.embeddings.run import PoolingRun
 from cypris.embeddings.schema import EmbeddingBody, RerankBody, ScoreBody, text_of
 from cypris.embeddings.vectors import embedding, scores
 from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
-from cypris.http.offload import Result, offload
+from cypris.offload import Result, offload
 from cypris.served_model import ServedModel
 
 Body = EmbeddingBody | RerankBody | ScoreBody
@@ -45,7 +46,7 @@ class Order:
         return await offload(size, lambda: encode(head | self.results(run) | {"usage": usage}))
 
 
-def read_body(raw: bytes, kind: type[Body]) -> tuple[Body, list[str]]:
+def read_fields(raw: bytes, kind: type[Body]) -> tuple[Body, list[str]]:
     """The body, and the names of the fields that it ignores."""
     fields = decode_fields(raw)
     return parse(fields, kind), [name for name in fields if name not in kind.__struct_fields__]
@@ -53,7 +54,7 @@ def read_body(raw: bytes, kind: type[Body]) -> tuple[Body, list[str]]:
 
 def prepare(body: Body, engine: EngineClient, model: ServedModel) -> Order:
     if isinstance(body, EmbeddingBody):
-        prefix, request = "embd", body.embed("input", body.inputs())
+        prefix, request = "embd", body.embed("input", split_texts(body.input, "input"))
         results: Callable[[PoolingRun], Json] = partial(_embedded, body.encoding_format == "base64")
     elif isinstance(body, RerankBody):
         if (pooling := model.abilities.pooling) and pooling.task == "score" and pooling.width > 1:

@@ -2,15 +2,16 @@
 
 import asyncio
 import time
+from functools import partial
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from starlette.types import Receive, Scope, Send
 
-from cypris.embeddings.dialects import BODIES, Body, Order, prepare, read_body
+from cypris.embeddings.dialects import BODIES, Body, Order, prepare, read_fields
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError
 from cypris.http.body import ignored_fields_header
-from cypris.http.intake import answer_body
+from cypris.http.intake import body_endpoint
 from cypris.http.replies import error_response, json_response, log_end, until_disconnect
 from cypris.http.room import pass_to_engine
 from cypris.http.trace import trace_of
@@ -21,18 +22,12 @@ TRUNCATED_HEADER = "x-cypris-truncated-inputs"
 def embedding_routes(engine: EngineClient) -> APIRouter:
     router = APIRouter()
 
-    def respond(body: Body, ignored: list[str]) -> Response:
+    def answer(body: Body, ignored: list[str]) -> Response:
         order = prepare(body, engine, engine.require_catalog().model(body.model))
         return _OrderResponse(order, ignored_fields_header(ignored))
 
-    def route(path: str, kind: type[Body]) -> None:
-        async def endpoint(request: Request) -> Response:
-            return await answer_body(engine, request, lambda raw: read_body(raw, kind), respond)
-
-        router.add_route(path, endpoint, ["POST"])
-
     for path, kind in BODIES.items():
-        route(path, kind)
+        router.add_route(path, body_endpoint(engine, partial(read_fields, kind=kind), answer), ["POST"])
     return router
 
 

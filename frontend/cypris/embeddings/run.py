@@ -9,7 +9,7 @@ from cypris.embeddings.request import PoolingRequest, check_request
 from cypris.embeddings.tokenizing import PoolingPrompt, Tokenizing
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError
-from cypris.http.offload import offload
+from cypris.offload import offload
 from cypris.replicas.flight import Party
 from cypris.served_model import ServedModel
 from cypris_proto.engine_messages import Output, TokenRequest

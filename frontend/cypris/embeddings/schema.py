@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from cypris.bodies.fields import Count, ModelBody
+from cypris.bodies.fields import Count, ModelBody, OneOrSeveralTexts
 from cypris.embeddings.request import PoolingRequest, Text, Texts
 from cypris.errors import BadRequestError
 from cypris.served_model import ServedModel
@@ -65,18 +65,11 @@ class ScoreSettings(PoolingBody, kw_only=True):
 
 
 class EmbeddingBody(EmbeddingSettings, kw_only=True):
-    input: str | list[int | str | list[int]]
+    input: OneOrSeveralTexts
     encoding_format: Literal["float", "base64"] = "float"
     # vLLM's other values would give other bytes.
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "native"
-
-    def inputs(self) -> list[Text]:
-        if isinstance(self.input, str) or set(map(type, self.input)) == {int}:
-            return [self.input]  # type: ignore[list-item]
-        if len(items := [item for item in self.input if not isinstance(item, int)]) < len(self.input):
-            raise BadRequestError("input", "a list holds either token ids or whole inputs, not both")
-        return items
 
 
 class RerankBody(ScoreSettings, kw_only=True):

@@ -13,11 +13,11 @@ from cypris.bodies.decoding import Json
 from cypris.errors import ApiError
 from cypris.generation import Delta, Generation
 from cypris.generation.wording import Wording
-from cypris.http.offload import offload
 from cypris.http.pings import PingedStream
 from cypris.http.replies import error_object, error_response, json_response, log_end, until_disconnect
 from cypris.http.room import pass_to_engine
 from cypris.http.trace import trace_of
+from cypris.offload import offload
 
 _encode = msgspec.json.Encoder().encode
 

@@ -5,20 +5,18 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from cypris.errors import BadRequestError
 from cypris.images.addresses import AllowedHosts
+from cypris.images.deferring import NeedsImages
 from cypris.images.holds import Holds, message_of
 from cypris.images.pictures import Picture
 from cypris.images.processing import Processing
-from cypris.served_model import ServedModel
 from cypris_proto.images import ImageInterface
 
 Result = TypeVar("Result")
-Later = TypeVar("Later")
 
 MOST_REQUEST_BYTES = 2**30  # Of one request's processed images.
 PROCESSES = min(max(len(os.sched_getaffinity(0)) // 2, 2), 8)
@@ -26,19 +24,6 @@ MOST_LOADING = PROCESSES + 2  # Requests.
 MOST_FETCHED = 32  # Requests whose remote files are in memory.
 
 _POOL = ThreadPoolExecutor(PROCESSES)
-
-
-@dataclass(frozen=True)
-class Waiting(Generic[Result]):
-    """The rest of a request's work, which needs its pictures. `ImageLoader.load` runs it."""
-
-    model: ServedModel
-    pictures: list[Picture]
-    salt: str
-    work: Callable[[], Result]
-
-    def then(self, more: Callable[[Result], Later]) -> "Waiting[Later]":
-        return Waiting(self.model, self.pictures, self.salt, lambda: more(self.work()))
 
 
 class ImageLoader:
@@ -49,15 +34,17 @@ class ImageLoader:
         self._allowed, self._processing = allowed, Processing(interface, PROCESSES)
         self._turns, self._fetched = asyncio.Semaphore(MOST_LOADING), asyncio.Semaphore(MOST_FETCHED)
 
-    async def load(self, waiting: Waiting[Result], run: Callable[[Callable[[], Result]], Awaitable[Result]]) -> Result:
+    async def load(
+        self, deferred: NeedsImages[Result], run: Callable[[Callable[[], Result]], Awaitable[Result]]
+    ) -> Result:
         """A generation that the work makes is to start at once, since only then do its images count as held."""
-        async with self._fetching([picture for picture in waiting.pictures if picture.is_remote]), self._turns:
+        async with self._fetching([picture for picture in deferred.pictures if picture.is_remote]), self._turns:
             await self.holds.wait_for_room()
             try:
-                await self._process(waiting.pictures, waiting.salt)
-                return await run(waiting.work)
+                await self._process(deferred.pictures, deferred.salt)
+                return await run(deferred.work)
             finally:
-                for picture in waiting.pictures:
+                for picture in deferred.pictures:
                     picture.become(None)
 
     def close(self, reason: str) -> None:

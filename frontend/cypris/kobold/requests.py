@@ -87,7 +87,6 @@ def _in_shared_terms(body: GenerateBody, model: ServedModel) -> GenerateBody:
 
 def _fit(body: GenerateBody, model: ServedModel, pictures: list[Picture]) -> tuple[Prompt, int]:
     """The prompt's last tokens, after its BOS, images and memory, and how many may follow them."""
-
     images = [picture.processed for picture in pictures]
     encode = partial(model.prompts.from_text_and_images, images=images, add_bos=body.adds_bos(True), placeholders=False)
 

@@ -11,15 +11,15 @@ from cypris.errors import BadRequestError
 from cypris.generation import Generation
 from cypris.http.auth import private_name
 from cypris.http.body import body_limit, ignored_fields_header, read_body
-from cypris.http.intake import answer_with_images
-from cypris.http.offload import INLINE_BYTES, Result, offload
+from cypris.http.intake import Answer, respond
 from cypris.http.replies import json_response
-from cypris.images.loader import Waiting
+from cypris.images.deferring import after_images
 from cypris.images.pictures import Picture
 from cypris.kobold.replies import KeyedResponse, KoboldResponse, KoboldWording
 from cypris.kobold.requests import kobold_pictures, kobold_request
 from cypris.kobold.schema import CountBody, KeyBody, SoftPromptBody
 from cypris.kobold.soft_prompts import NAME_PREFIX, choose, read_choice, soft_prompts, take_model
+from cypris.offload import Result, offload
 from cypris.served_model import ServedModel
 
 # Clients choose what to send by the two versions.
@@ -48,11 +48,11 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
     async def generate(request: Request, *, stream: bool) -> Response:
         choice = await read_choice(engine, request.scope)
 
-        def read(raw: bytes) -> Response | Waiting[Response]:
-            model = take_model(engine.require_catalog(), fields := decode_fields(raw or b"{}"), choice)
+        def read(raw: bytes) -> Answer:
+            catalog, fields = engine.require_catalog(), decode_fields(raw or b"{}")
+            model = take_model(catalog, fields, choice)
             pictures, salt = kobold_pictures(fields, model)
-            work = partial(answer, fields, model, pictures)
-            return Waiting(model, pictures, salt, work) if pictures else work()
+            return after_images(model, pictures, salt, partial(answer, fields, model, pictures))
 
         def answer(fields: Json, model: ServedModel, pictures: list[Picture]) -> Response:
             asked, genkey, ignored = kobold_request(fields, model, pictures)
@@ -64,8 +64,7 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
             return KoboldResponse(generation, KoboldWording(generation), headers, stream=stream)
 
         raw = await read_body(request, body_limit(engine.sees_images))
-        # Always on a thread: bans search the vocabulary.
-        return await answer_with_images(engine, request, max(len(raw), INLINE_BYTES + 1), partial(read, raw))
+        return await respond(engine, request, len(raw), partial(read, raw), is_slow=True)  # Bans search the vocabulary.
 
     async def count(request: Request) -> Response:
         choice = await read_choice(engine, request.scope)
@@ -76,7 +75,7 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
             return json_response({"value": len(tokens), "ids": tokens})
 
         # On a thread if an adapter's tokenizer might have to be built.
-        return await _read(request, answer, INLINE_BYTES + engine.require_catalog().takes_adapters)
+        return await _read(request, answer, is_slow=engine.require_catalog().takes_adapters)
 
     async def check(request: Request) -> Response:
         text = await engine.read_note(await _read_key(request))
@@ -110,9 +109,9 @@ def kobold_routes(engine: EngineClient) -> APIRouter:
     return router
 
 
-async def _read(request: Request, answer: Callable[[Json], Result], least_size: int = 0) -> Result:
+async def _read(request: Request, answer: Callable[[Json], Result], *, is_slow: bool = False) -> Result:
     raw = await read_body(request)
-    return await offload(max(len(raw), least_size), lambda: answer(decode_fields(raw or b"{}")))
+    return await offload(len(raw), lambda: answer(decode_fields(raw or b"{}")), is_slow=is_slow)
 
 
 async def _read_key(request: Request) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from cypris.cli.engine_options import ENGINE_GROUPS, read_engine_options, read_lone_restarts
 from cypris.cli.flags import flags_of, read_group
-from cypris.cli.serve import parse
+from cypris.cli.parsing import parse
 from cypris.spelling import did_you_mean
 from cypris_proto.config import EngineConfig, LogConfig, MediaConfig, ModelConfig, ParallelConfig, ReplicaConfig
 from cypris_proto.errors import StartupError

@@ -9,9 +9,9 @@ from cypris.embeddings.dialects import Order
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError, EngineDownError
 from cypris.generation import Delta, Generation
-from cypris.images.loader import Waiting
+from cypris.images.deferring import NeedsImages
 from cypris.offline.progress import Progress
-from cypris.openai.requests import once_seen
+from cypris.openai.requests import after_chat_images
 from cypris.openai.schema import ChatBody
 from cypris.served_model import ServedModel
 
@@ -51,7 +51,7 @@ class LateJob:
     """
 
     engine: EngineClient
-    waiting: Waiting[Job]
+    deferred: NeedsImages[Job]
     sequences: int
     fail: Callable[[ApiError], None]
 
@@ -61,7 +61,7 @@ class LateJob:
 
     async def make(self) -> Job:
         try:
-            return await self.engine.images(self.waiting.model).load(self.waiting, asyncio.to_thread)
+            return await self.engine.images(self.deferred.model).load(self.deferred, asyncio.to_thread)
         except ApiError:
             raise
         except Exception as error:  # Of any kind, or every later run of a batch would end here too.
@@ -90,7 +90,7 @@ AnyJob = Job | LateJob | PoolingJob
 def chat_job(
     engine: EngineClient, model: ServedModel, body: ChatBody, make: Callable[[], Job], fail: Callable[[ApiError], None]
 ) -> Job | LateJob:
-    if not isinstance(outcome := once_seen(body, model, make), Waiting):
+    if not isinstance(outcome := after_chat_images(body, model, make), NeedsImages):
         return outcome
     body.seed = model.seed_for(body.own_seed)
     return LateJob(engine, outcome, body.width, fail)

@@ -10,7 +10,7 @@ from typing import Any, Self
 from cypris.offline.adapters import LoRARequest, LoRAs, SoftPrompts, list_wishes
 from cypris.offline.arguments import read_arguments, refuse_lacking
 from cypris.offline.engine import LocalEngine
-from cypris.offline.orders import Answer, Orders, Reader, Settings
+from cypris.offline.generating import Answer, Completer, Reader, Settings
 from cypris.offline.outputs import BeamSearchOutput, RequestOutput, beam_search_output
 from cypris.offline.params import BeamSearchParams, SamplingParams, completion_body, with_guided_options
 from cypris.offline.pooling import EmbeddingRequestOutput, Pooler, PoolingParams, ScoringRequestOutput
@@ -43,7 +43,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], tokenizer: str | None = None, **options: Any) -> None:
         given = {"model": os.fspath(model), "tokenizer": tokenizer, "disable_log_stats": True} | options
         self._engine = LocalEngine(*read_arguments(given))
-        self._orders = Orders(self._engine)
+        self._completer = Completer(self._engine)
         self._pooler = Pooler(self._engine)
         self._with_template = functools.lru_cache(KEPT_TEMPLATES)(with_template)
         weakref.finalize(self, self._engine.close)
@@ -171,7 +171,7 @@ class LLM:
         if lora_request is None:
             return self._tokenizer
         self._engine.require_alive()
-        return _as_transformers(self._orders.model(*list_wishes(lora_request, None, 1)))
+        return _as_transformers(self._completer.model(*list_wishes(lora_request, None, 1)))
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -189,7 +189,7 @@ class LLM:
     ) -> list[Answer]:
         self._engine.require_alive()
         settings = functools.partial(_settings, params, guide, self._engine.catalog.base.sampling_defaults)
-        return self._orders.answer(noun, inputs, read, settings, list_wishes(*adapters, len(inputs)), shown)
+        return self._completer.answer(noun, inputs, read, settings, list_wishes(*adapters, len(inputs)), shown)
 
 
 def _settings(

@@ -1,36 +1,40 @@
 """The forms in which `LLM` takes prompts and conversations."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
-from cypris.images.loader import Waiting
+from cypris.generation import GenerationRequest
+from cypris.images.deferring import NeedsImages
 from cypris.offline.images import pictures_of, set_aside
 from cypris.offline.params import python_body
-from cypris.openai.requests import chat_layout, chat_prompt, once_seen
+from cypris.openai.requests import after_chat_images, chat_layout, chat_prompt, continuation_request, plain_prompt
 from cypris.openai.schema import ChatBody, CompletionBody
 from cypris.served_model import ServedModel
 from cypris.text.detokenizer import detokenize
-from cypris.text.prompt import Prompt as BuiltPrompt
+from cypris.text.prompt import Prompt
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
-Prompts = Prompt | Iterable[Prompt]
+GivenPrompt = str | Sequence[int] | Mapping[str, Any]
+Prompts = GivenPrompt | Iterable[GivenPrompt]
 Conversation = Sequence[Mapping[str, Any]]
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
 
 
 class Ready(NamedTuple):
+    prompt: Prompt
     text: str | None  # None if it was given as tokens.
-    body: CompletionBody
+    body: CompletionBody  # Only its settings count.
     layout: Layout | None = None  # Of the reply.
-    built: BuiltPrompt | None = None  # Otherwise the body has the prompt.
+
+    def request(self, model: ServedModel) -> GenerationRequest:
+        return continuation_request(self.body, model, [self.prompt], self.layout)
 
 
-Read = Ready | Waiting[Ready]
+Read = Ready | NeedsImages[Ready]
 
 
 def list_prompts(prompts: Any, token_ids: Any) -> list[Any]:
@@ -63,17 +67,17 @@ def read_prompt(model: ServedModel, given: Any, body: CompletionBody) -> Read:
     read = python_body(fields, CompletionBody)
     if not (isinstance(read.prompt, str) if tokens is None else all(type(token) is int for token in read.prompt)):
         raise BadRequestError(None, "a prompt is a string, or a list of token ids")
-    body = replace(body, prompt=read.prompt, cache_salt=read.cache_salt or body.cache_salt)
+    body = replace(body, cache_salt=read.cache_salt or body.cache_salt)
     if not (pictures := pictures_of(given.get("multi_modal_data"), model)):
-        return Ready(text, body)
-    if not isinstance(written := body.prompt, str):
+        return Ready(plain_prompt(cast(str | list[int], read.prompt), body, model), text, body)
+    if not isinstance(written := read.prompt, str):
         raise BadRequestError("multi_modal_data", "images need a prompt of text, and not of token ids")
 
     def build() -> Ready:
         images = [picture.processed for picture in pictures]
-        return Ready(text, body, None, model.prompts.from_text_and_images(written, images, add_bos=body.adds_bos(True)))
+        return Ready(model.prompts.from_text_and_images(written, images, add_bos=body.adds_bos(True)), text, body)
 
-    return Waiting(model, pictures, body.cache_salt, build)
+    return NeedsImages(model, pictures, body.cache_salt, build)
 
 
 def read_conversation(model: ServedModel, messages: Any, body: CompletionBody, fields: dict[str, Any]) -> Read:
@@ -85,11 +89,11 @@ def read_conversation(model: ServedModel, messages: Any, body: CompletionBody, f
         chat.messages[turn]["content"][place] = picture
 
     def build() -> Ready:
-        prompt = chat_prompt(chat, chat.messages, model)
+        prompt = chat_prompt(chat, model)
         text = detokenize(model.prompts.vocabulary, prompt.tokens)
-        return Ready(text, body, chat_layout(chat, prompt.tokens, model), prompt)
+        return Ready(prompt, text, body, chat_layout(chat, prompt.tokens, model))
 
-    return once_seen(chat, model, build)
+    return after_chat_images(chat, model, build)
 
 
 def with_template(model: ServedModel, source: str | None) -> ServedModel:

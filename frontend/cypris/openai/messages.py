@@ -7,15 +7,14 @@ import msgspec
 
 from cypris.errors import BadRequestError
 from cypris.images.pictures import Content, Picture, joined
+from cypris.openai.media import RESULT_ROLES, media_kind, without_media
+from cypris.text.content import Message
 from cypris.text.template_process import MOST_CHARACTERS
 from cypris_proto.description import Abilities
-
-Message = dict[str, Any]
 
 CUSTOM_ARGUMENT = "input"
 # Claude Code opens its system prompt with this line, which differs in every request. Gateways pass it on.
 _CHANGING_METADATA = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
-_RESULT_ROLES = ("tool", "function")
 TEXT_ONLY = Abilities()
 
 
@@ -30,12 +29,12 @@ def plain_message(message: Message, where: str, abilities: Abilities = TEXT_ONLY
     plain = {name: value for name, value in message.items() if value not in (None, []) and name != "tool_calls"}
     thoughts = [message.get("reasoning_content") or message.get("reasoning")]
     if isinstance(content, list):
-        if role in _RESULT_ROLES:
+        if role in RESULT_ROLES:
             content = [without_media(part, abilities) for part in content]
         parts = [_read_part(part, f"{where}.content[{index}]", abilities) for index, part in enumerate(content)]
         content = joined((piece for is_thought, piece in parts if not is_thought), "\n")
         thoughts += [text for is_thought, text in parts if is_thought]
-    elif role in _RESULT_ROLES and not isinstance(content, str | None):
+    elif role in RESULT_ROLES and not isinstance(content, str | None):
         content = msgspec.json.encode(content).decode()
     elif not isinstance(content, str | None):
         raise BadRequestError(f"{where}.content", "it must be a string or a list of parts")
@@ -45,7 +44,7 @@ def plain_message(message: Message, where: str, abilities: Abilities = TEXT_ONLY
         plain["reasoning_content"] = thought
     if role in ("system", "developer") and isinstance(plain["content"], str):
         plain["content"] = _CHANGING_METADATA.sub("", plain["content"])
-    elif role in _RESULT_ROLES:
+    elif role in RESULT_ROLES:
         plain |= {"role": "tool", "tool_call_id": str(message.get("tool_call_id") or "")}
     elif calls := _calls(message):
         plain["tool_calls"] = calls
@@ -64,66 +63,6 @@ def written_text(plain: Message) -> str:
     """Of a plain message."""
     content = plain["content"]
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-
-
-def with_pictures(message: Message, where: str) -> Message:
-    """For a model that sees: its image parts become pictures."""
-    if not isinstance(content := message.get("content"), list):
-        return message
-    return message | {"content": [_as_picture(part, f"{where}.content[{at}]") for at, part in enumerate(content)]}
-
-
-def pictures_in(messages: list[Message]) -> list[Picture]:
-    contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
-    return [part for content in contents for part in content if isinstance(part, Picture)]
-
-
-def picture_of(part: Any, where: str) -> Picture:
-    """From an image part of any of the three APIs."""
-    match part:
-        case {"image_url": {"url": url} as inner}:
-            return Picture.at(url, where, inner.get("detail") or part.get("detail"))
-        case {"image_url": str(url)} | {"image": str(url)} | {"url": url} | {"source": {"type": "url", "url": url}}:
-            return Picture.at(url, where, part.get("detail"))
-        case {"source": {"type": "base64", "data": str(data)}}:
-            return Picture.of_base64(data, where)
-        case {"file_id": str()} | {"source": {"type": "file"}}:
-            raise BadRequestError(where, "there are no stored files: send the image's data")
-    raise BadRequestError(where, "an image part needs an image_url, or a source with base64 data or a url")
-
-
-def without_media(part: Any, abilities: Abilities) -> Any:
-    """A part of a tool's result. Agents send their history again and again, so to refuse one would end the session."""
-    reads = "text and images" if abilities.images else "text"
-    if kind := media_kind(part):
-        return {"type": "text", "text": f"[{kind.capitalize()} left out: this model reads only {reads}.]"}
-    return part
-
-
-def media_left_out(parts: Any) -> list[str]:
-    """What the header of ignored fields calls them."""
-    return [f"tool_result.{kind}" for kind in map(media_kind, parts if isinstance(parts, list) else []) if kind]
-
-
-def skipped_media(messages: list[Message]) -> list[str]:
-    results = (message.get("content") for message in messages if message.get("role") in _RESULT_ROLES)
-    return list(dict.fromkeys(name for parts in results for name in media_left_out(parts)))
-
-
-def media_kind(part: Any) -> str | None:
-    """In any of the three APIs."""
-    match part:
-        case {"type": "image" | "image_url" | "input_image"}:
-            return "image"
-        case {"type": "file" | "input_file"} | {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
-            return "file"
-        case {"type": "input_audio"}:
-            return "audio"
-    return None
-
-
-def _as_picture(part: Any, where: str) -> Any:
-    return picture_of(part, where) if media_kind(part) == "image" else part
 
 
 def _for_template(content: Content) -> str | list[dict[str, Any]]:

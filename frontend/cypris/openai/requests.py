@@ -1,16 +1,17 @@
 """From a request body to the internal request."""
 
 from collections.abc import Callable
-from typing import Any
 
+from cypris.bodies.fields import split_texts
 from cypris.bodies.lowering import lower, require_generation
 from cypris.calls.tools import Layout
 from cypris.errors import BadRequestError
 from cypris.generation import GenerationRequest, check_choice_count
-from cypris.images.loader import Result, Waiting
+from cypris.images.deferring import NeedsImages, Result, after_images
 from cypris.images.pictures import Picture
-from cypris.openai.messages import check_arguments_size, pictures_in, plain_message, with_pictures, written_text
-from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody
+from cypris.openai.media import pictures_in, with_pictures
+from cypris.openai.messages import check_arguments_size, plain_message, written_text
+from cypris.openai.schema import ChatBody, CompletionBody, GenerationBody
 from cypris.openai.tools import read_tool_use
 from cypris.served_model import ServedModel
 from cypris.text.prompt import Prompt
@@ -18,39 +19,14 @@ from cypris.text.prompt import Prompt
 CHAT_TEMPERATURE = 0.7
 
 
-def split_prompts(body: CompletionBody) -> list[str | list[int]]:
-    if isinstance(body.prompt, str):
-        return [body.prompt]
-    if set(map(type, body.prompt)) == {int}:
-        return [body.prompt]  # type: ignore[list-item]
-    prompts = [prompt for prompt in body.prompt if not isinstance(prompt, int)]
-    if len(prompts) < len(body.prompt):
-        raise BadRequestError("prompt", "a list holds either token ids or whole prompts, not both")
-    check_choice_count(len(prompts), body.n, "prompt")
-    return prompts
+def completion_request(body: CompletionBody, model: ServedModel) -> GenerationRequest:
+    return continuation_request(body, model, [plain_prompt(given, body, model) for given in split_prompts(body)])
 
 
-def once_seen(
-    body: ChatBody | TokenizeBody, model: ServedModel, work: Callable[[], Result]
-) -> Result | Waiting[Result]:
-    """For work that builds a chat's prompt. Without images it runs at once."""
-    return Waiting(model, pictures, body.cache_salt, work) if (pictures := find_pictures(body, model)) else work()
-
-
-def find_pictures(body: ChatBody | TokenizeBody, model: ServedModel) -> list[Picture]:
-    """They take the places of the body's image parts, if the model sees."""
-    if not model.abilities.images or not body.messages:
-        return []
-    body.messages = [with_pictures(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
-    model.prompts.check_image_count(len(pictures := pictures_in(body.messages)))
-    return pictures
-
-
-def completion_request(
-    body: CompletionBody, model: ServedModel, layout: Layout | None = None, built: Prompt | None = None
+def continuation_request(
+    body: CompletionBody, model: ServedModel, prompts: list[Prompt], layout: Layout | None = None
 ) -> GenerationRequest:
-    """A prompt that is `built` replaces the body's. With a `layout`, it is a chat that has been rendered."""
-    prompts = [built] if built else [_plain_prompt(prompt, body, model) for prompt in split_prompts(body)]
+    """The body's settings, for prompts that are built already. With a `layout`, they are chats."""
     top = None if body.logprobs is False else _check_top("logprobs", int(body.logprobs), model)
     tops = [count for count in (top if body.echo else None, _prompt_top(body, model)) if count is not None]
     _check_streaming(body)
@@ -66,6 +42,33 @@ def completion_request(
     )
 
 
+def split_prompts(body: CompletionBody) -> list[str | list[int]]:
+    prompts = split_texts(body.prompt, "prompt")
+    if len(prompts) > 1:  # Before they are tokenized.
+        check_choice_count(len(prompts), body.n, "prompt")
+    return prompts
+
+
+def plain_prompt(given: str | list[int], body: CompletionBody, model: ServedModel) -> Prompt:
+    if isinstance(given, str):
+        return Prompt(model.prompts.from_text(given, add_bos=body.adds_bos(True)))
+    return Prompt(model.prompts.check_ids("prompt", given))
+
+
+def after_chat_images(body: ChatBody, model: ServedModel, work: Callable[[], Result]) -> Result | NeedsImages[Result]:
+    """For work that builds the chat's prompt."""
+    return after_images(model, find_pictures(body, model), body.cache_salt, work)
+
+
+def find_pictures(body: ChatBody, model: ServedModel) -> list[Picture]:
+    """They take the places of the body's image parts, if the model sees."""
+    if not model.abilities.images:
+        return []
+    body.messages = [with_pictures(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
+    model.prompts.check_image_count(len(pictures := pictures_in(body.messages)))
+    return pictures
+
+
 def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
     require_generation(model)
     if body.top_logprobs and not body.logprobs:
@@ -75,7 +78,7 @@ def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
     else:  # A number, as completions take it.
         top = _check_top("logprobs", body.logprobs, model)
     _check_streaming(body)
-    prompt = chat_prompt(body, body.messages, model)
+    prompt = chat_prompt(body, model)
     return lower(
         body,
         model,
@@ -89,11 +92,11 @@ def chat_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
     )
 
 
-def chat_prompt(body: ChatBody | TokenizeBody, messages: list[dict[str, Any]], model: ServedModel) -> Prompt:
+def chat_prompt(body: ChatBody, model: ServedModel) -> Prompt:
     if body.continue_final_message and body.add_generation_prompt:
         raise BadRequestError("continue_final_message", "it needs add_generation_prompt to be false, or left out")
-    check_arguments_size(messages)
-    turns = [plain_message(message, f"messages[{at}]", model.abilities) for at, message in enumerate(messages)]
+    check_arguments_size(body.messages)
+    turns = [plain_message(message, f"messages[{at}]", model.abilities) for at, message in enumerate(body.messages)]
     variables = {"documents": body.documents, "add_generation_prompt": opens_a_turn(body)}
     variables |= model.chat.switches(body.enable_thinking, body.reasoning_effort) | body.chat_template_kwargs
     add_bos = body.adds_bos(model.chat.adds_bos)
@@ -107,14 +110,8 @@ def chat_layout(body: ChatBody, prompt: list[int], model: ServedModel) -> Layout
     return model.chat.layout(prompt, read_tool_use(body), continued)
 
 
-def opens_a_turn(body: ChatBody | TokenizeBody) -> bool:
+def opens_a_turn(body: ChatBody) -> bool:
     return body.add_generation_prompt is not False and not body.continue_final_message
-
-
-def _plain_prompt(given: str | list[int], body: CompletionBody, model: ServedModel) -> Prompt:
-    if isinstance(given, str):
-        return Prompt(model.prompts.from_text(given, add_bos=body.adds_bos(True)))
-    return Prompt(model.prompts.check_ids("prompt", given))
 
 
 def _check_streaming(body: GenerationBody) -> None:

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from cypris.bodies.decoding import Json
 from cypris.catalog import Catalog, check_name
@@ -12,55 +13,32 @@ from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError, NoModelError
 from cypris.http.body import ignored_fields_header
 from cypris.http.generating import GenerationResponse
-from cypris.http.intake import answer_body
+from cypris.http.intake import Answer, body_endpoint
 from cypris.http.replies import json_response
-from cypris.images.loader import Waiting
 from cypris.openai.intake import Body, prepare, read_fields
-from cypris.openai.messages import skipped_media
-from cypris.openai.requests import chat_prompt, once_seen
+from cypris.openai.media import skipped_media
+from cypris.openai.requests import after_chat_images, chat_prompt
 from cypris.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from cypris.served_model import ServedModel
 from cypris.text.detokenizer import detokenize
 from cypris_proto.config import HttpConfig
 
-Headers = dict[str, str]
-
 
 def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
     router, started = APIRouter(), int(time.time())
 
-    def route(path: str, kind: type[Body], answer: Callable[[Body, ServedModel, Headers], Response]) -> None:
-        """`answer` may run on a thread. Plain routes skip FastAPI's own parsing, which a first token would wait for."""
+    def route(path: str, kind: type[Body], answer: Callable[[Body, ServedModel, list[str]], Answer]) -> None:
+        def with_model(body: Body, ignored: list[str]) -> Answer:
+            return answer(body, engine.require_catalog().model(body.model), ignored)
 
-        def respond(body: Body, ignored: list[str]) -> Response | Waiting[Response]:
-            model = engine.require_catalog().model(body.model)
+        router.add_route(path, body_endpoint(engine, partial(read_fields, kind=kind), with_model), ["POST"])
 
-            def work() -> Response:
-                skipped = skipped_media(body.messages) if isinstance(body, ChatBody) else []
-                return answer(body, model, ignored_fields_header(ignored + skipped))
+    def generate(body: ChatBody | CompletionBody, model: ServedModel, ignored: list[str]) -> Response:
+        generation, wording = prepare(body, engine, model, config)
+        return GenerationResponse(generation, wording, ignored_fields_header(ignored), stream=body.stream)
 
-            return once_seen(body, model, work) if isinstance(body, ChatBody | TokenizeBody) else work()
-
-        async def endpoint(request: Request) -> Response:
-            return await answer_body(engine, request, lambda raw: read_fields(raw, kind), respond)
-
-        router.add_route(path, endpoint, ["POST"])
-
-    def card(catalog: Catalog, name: str) -> Json:
-        base, adapter = catalog.base, catalog.adapters.get(name)
-        model = base.with_adapter(adapter) if adapter else base
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "cypris",
-            "root": model.source,
-            "parent": base.names[0] if adapter else None,
-            "max_model_len": model.max_model_len if model.abilities.generates else longest_input(model),
-        }
-
-    def generate(body: ChatBody | CompletionBody, model: ServedModel, headers: Headers) -> Response:
-        return GenerationResponse(*prepare(body, engine, model, config), headers, stream=body.stream)
+    def chat(body: ChatBody, model: ServedModel, ignored: list[str]) -> Answer:
+        return after_chat_images(body, model, lambda: generate(body, model, ignored + skipped_media(body.messages)))
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -68,34 +46,49 @@ def openai_routes(engine: EngineClient, config: HttpConfig) -> APIRouter:
             catalog = engine.require_catalog()
         except NoModelError:
             return json_response({"object": "list", "data": []})
-        return json_response({"object": "list", "data": [card(catalog, name) for name in catalog.names]})
+        return json_response({"object": "list", "data": [_card(catalog, name, started) for name in catalog.names]})
 
     @router.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         catalog = engine.require_catalog()
         check_name(catalog.names, name)
-        return json_response(card(catalog, name or catalog.names[0]))
+        return json_response(_card(catalog, name or catalog.names[0], started))
 
     route("/v1/completions", CompletionBody, generate)
-    route("/v1/chat/completions", ChatBody, generate)
+    route("/v1/chat/completions", ChatBody, chat)
     for prefix in ("/v1", ""):
         route(f"{prefix}/tokenize", TokenizeBody, _tokenize)
         route(f"{prefix}/detokenize", DetokenizeBody, _detokenize)
     return router
 
 
-def _tokenize(body: TokenizeBody, model: ServedModel, headers: Headers) -> Response:
-    if body.prompt is not None and body.messages is None:
-        tokens = model.prompts.from_text(body.prompt, add_bos=body.adds_bos(True))
-    elif body.prompt is None and body.messages is not None:
-        tokens = chat_prompt(body, body.messages, model).tokens
-    else:
+def _card(catalog: Catalog, name: str, created: int) -> Json:
+    base, adapter = catalog.base, catalog.adapters.get(name)
+    model = base.with_adapter(adapter) if adapter else base
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "cypris",
+        "root": model.source,
+        "parent": base.names[0] if adapter else None,
+        "max_model_len": model.max_model_len if model.abilities.generates else longest_input(model),
+    }
+
+
+def _tokenize(body: TokenizeBody, model: ServedModel, ignored: list[str]) -> Answer:
+    def reply(tokens: list[int]) -> Response:
+        content = {"tokens": tokens, "count": len(tokens), "max_model_len": model.max_model_len}
+        return json_response(content, headers=ignored_fields_header(ignored))
+
+    if (body.prompt is None) == (body.messages is None):
         raise BadRequestError("prompt", "send either it or messages")
-    return json_response(
-        {"tokens": tokens, "count": len(tokens), "max_model_len": model.max_model_len}, headers=headers
-    )
+    if body.prompt is not None:
+        return reply(model.prompts.from_text(body.prompt, add_bos=body.adds_bos(True)))
+    chat = body.as_chat()
+    return after_chat_images(chat, model, lambda: reply(chat_prompt(chat, model).tokens))
 
 
-def _detokenize(body: DetokenizeBody, model: ServedModel, headers: Headers) -> Response:
+def _detokenize(body: DetokenizeBody, model: ServedModel, ignored: list[str]) -> Response:
     text = detokenize(model.prompts.vocabulary, model.prompts.check_ids("tokens", body.tokens))
-    return json_response({"prompt": text}, headers=headers)
+    return json_response({"prompt": text}, headers=ignored_fields_header(ignored))

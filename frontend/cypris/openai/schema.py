@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from cypris.bodies.fields import Count, ModelBody, PromptBody, SamplingBody
+from cypris.bodies.fields import Count, ModelBody, OneOrSeveralTexts, PromptBody, SamplingBody
 
 Messages = Annotated[list[dict[str, Any]], Meta(min_length=1)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -25,7 +25,7 @@ class GenerationBody(SamplingBody, kw_only=True):
 
 
 class CompletionBody(GenerationBody, kw_only=True):
-    prompt: str | list[int | str | list[int]]
+    prompt: OneOrSeveralTexts
     max_tokens: Count | None = 16
 
 
@@ -56,6 +56,8 @@ class ChatBody(GenerationBody, kw_only=True):
 
 
 class TokenizeBody(PromptBody, kw_only=True):
+    """A text, or those of a chat's fields that shape its prompt."""
+
     prompt: str | None = None
     messages: Messages | None = None
     add_generation_prompt: bool | None = None
@@ -71,6 +73,9 @@ class TokenizeBody(PromptBody, kw_only=True):
 
     def is_slow(self) -> bool:
         return True
+
+    def as_chat(self) -> ChatBody:
+        return ChatBody(**{name: getattr(self, name) for name in self.__struct_fields__ if name != "prompt"})
 
 
 class DetokenizeBody(ModelBody, kw_only=True):

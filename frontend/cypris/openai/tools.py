@@ -7,7 +7,7 @@ from cypris.calls.bodies import NAME_CHARACTERS
 from cypris.calls.tools import Tool, ToolUse
 from cypris.errors import BadRequestError
 from cypris.openai.messages import CUSTOM_ARGUMENT
-from cypris.openai.schema import ChatBody, TokenizeBody
+from cypris.openai.schema import ChatBody
 
 MOST_TOOLS = 1024
 LONGEST_NAME = 128
@@ -16,7 +16,7 @@ _NAME = re.compile(f"[{NAME_CHARACTERS}]{{1,{LONGEST_NAME}}}")
 _TEXT_INPUT = {"type": "object", "properties": {CUSTOM_ARGUMENT: {"type": "string"}}, "required": [CUSTOM_ARGUMENT]}
 
 
-def is_legacy(body: ChatBody | TokenizeBody) -> bool:
+def is_legacy(body: ChatBody) -> bool:
     return bool(body.functions and not body.tools)
 
 
@@ -33,7 +33,7 @@ def custom_names(body: ChatBody) -> set[str]:
     return {str(_inner(tool).get("name")) for tool in body.tools if tool.get("type") == "custom"}
 
 
-def read_tool_use(body: ChatBody | TokenizeBody) -> ToolUse:
+def read_tool_use(body: ChatBody) -> ToolUse:
     legacy = is_legacy(body)
     field, given = ("functions", body.functions) if legacy else ("tools", body.tools)
     choice_field = "tool_choice" if body.tool_choice else "function_call"
@@ -43,14 +43,14 @@ def read_tool_use(body: ChatBody | TokenizeBody) -> ToolUse:
         raise BadRequestError(field, f"the most is {MOST_TOOLS}")
     read = [_read_tool(tool, f"{field}[{index}]") for index, tool in enumerate(given) if _is_callable(tool)]
     tools = {tool.name: tool for tool in read}
-    parallel = body.parallel_tool_calls if isinstance(body, ChatBody) else None
     names, required, is_single = _read_choice(choice, list(tools), choice_field)
     if unknown := [name for name in names if not isinstance(name, str) or name not in tools]:
         raise BadRequestError(choice_field, f"{str(unknown[0])[:LONGEST_NAME]!r} is not among the {field}")
     if required and not names:
         raise BadRequestError(choice_field, f"it requires a call, so {field} must offer a function")
     shown = list(tools.values()) if names else []
-    return ToolUse(shown, {name: tools[name] for name in names}, required, False if legacy or is_single else parallel)
+    parallel = False if legacy or is_single else body.parallel_tool_calls
+    return ToolUse(shown, {name: tools[name] for name in names}, required, parallel)
 
 
 def _read_choice(choice: str | dict[str, Any], offered: list[str], field: str) -> tuple[list[Any], bool, bool]:

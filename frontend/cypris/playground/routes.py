@@ -5,8 +5,8 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 
 from cypris.engine_client import EngineClient
-from cypris.http.offload import INLINE_BYTES, offload
 from cypris.http.replies import json_response
+from cypris.offload import offload
 from cypris.openai.requests import CHAT_TEMPERATURE
 
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -37,7 +37,7 @@ def playground_routes(engine: EngineClient) -> APIRouter:
     @router.get("/playground/model")
     async def describe(name: str = "") -> Response:
         catalog = engine.require_catalog()
-        model = await offload(INLINE_BYTES + catalog.is_slow(name), lambda: catalog.model(name))
+        model = await offload(0, lambda: catalog.model(name), is_slow=catalog.is_slow(name))
         return json_response(
             {
                 "name": model.names[0],

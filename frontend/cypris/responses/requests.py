@@ -52,17 +52,18 @@ def truncated(body: ChatBody, model: ServedModel) -> ChatBody:
     most = context - min(body.max_tokens or context, max(context // 4, 1))
     system = messages[:1] if messages[0]["role"] == "system" else []
 
-    def kept(cut: int) -> list[Json]:
+    def cut_at(cut: int) -> ChatBody:
         asked = [turn for turn in messages[: cut + 1] if turn["role"] == "user"][-1:]
-        return system + (asked if messages[cut]["role"] == "assistant" else []) + messages[cut:]
+        return replace(body, messages=system + (asked if messages[cut]["role"] == "assistant" else []) + messages[cut:])
 
-    def fits(cut: int) -> bool:
-        return len(chat_prompt(body, kept(cut), model).tokens) <= most
+    def fits(chat: ChatBody) -> bool:
+        return len(chat_prompt(chat, model).tokens) <= most
 
     cuts = [index for index, turn in enumerate(messages) if turn["role"] in ("user", "assistant")]
-    if len(cuts) < 2 or len(chat_prompt(body, messages, model).tokens) <= most:
+    if len(cuts) < 2 or fits(body):
         return body
-    return replace(body, messages=kept(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]))
+    first_fitting = bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: fits(cut_at(cut)))
+    return cut_at(cuts[first_fitting])
 
 
 def _response_format(shape: Json | None) -> Json | None:

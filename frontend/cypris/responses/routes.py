@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -10,10 +11,9 @@ from cypris.engine_client import EngineClient
 from cypris.errors import BadRequestError
 from cypris.generation import Generation
 from cypris.http.body import body_limit, read_body
-from cypris.http.intake import answer_with_images
-from cypris.http.offload import INLINE_BYTES, offload
+from cypris.http.intake import Answer, respond
 from cypris.http.replies import json_response
-from cypris.images.loader import Waiting
+from cypris.offload import offload
 from cypris.openai.requests import chat_prompt, chat_request
 from cypris.openai.schema import ChatBody
 from cypris.responses.requests import FIELD_NAMES, translate, truncated
@@ -38,27 +38,27 @@ class _Asked:
 def responses_routes(engine: EngineClient) -> APIRouter:
     router = APIRouter()
 
-    def route(path: str, answer: Callable[[_Asked, ServedModel], Response]) -> None:
-        def respond(
-            body: ResponsesBody, conversation: Conversation, ignored: list[str]
-        ) -> Response | Waiting[Response]:
-            require_generation(model := body.served_model(engine.require_catalog()))
-            toolbox = Toolbox(chat := Chat(ignored, FIELD_NAMES, model.abilities))
+    def route(path: str, reply: Callable[[_Asked, ServedModel], Response]) -> None:
+        def answer(body: ResponsesBody, conversation: Conversation, ignored: list[str]) -> Answer:
+            model = body.served_model(engine.require_catalog())
+            require_generation(model)
+            chat = Chat(ignored, FIELD_NAMES, model.abilities)
+            toolbox = Toolbox(chat)
             whole = translate(body, conversation.earlier, conversation.items, chat, toolbox)
 
             def work() -> Response:
                 translated = truncated(whole, model) if body.truncation == "auto" else whole
-                return answer(_Asked(body, translated, conversation, toolbox, chat.headers()), model)
+                return reply(_Asked(body, translated, conversation, toolbox, chat.headers()), model)
 
-            return chat.answer(whole, model, work)
+            return chat.after_images(whole, model, work)
 
         async def endpoint(request: Request) -> Response:
             raw = await read_body(request, most := body_limit(engine.sees_images))
             body, ignored = await offload(len(raw), lambda: read_translated(raw, ResponsesBody))
             conversation = Conversation(Store(engine, request.scope), body.previous_response_id, len(raw), most)
             await conversation.load(body.items())
-            size = max(conversation.size, INLINE_BYTES + 1)  # Always on a thread: a template is a program.
-            return await answer_with_images(engine, request, size, lambda: respond(body, conversation, ignored))
+            work = partial(answer, body, conversation, ignored)
+            return await respond(engine, request, conversation.size, work, is_slow=body.is_slow())
 
         router.add_route(path, endpoint, ["POST"])
 
@@ -91,5 +91,5 @@ def responses_routes(engine: EngineClient) -> APIRouter:
 
 
 def _count(asked: _Asked, model: ServedModel) -> Response:
-    tokens = chat_prompt(asked.translated, asked.translated.messages, model).tokens
+    tokens = chat_prompt(asked.translated, model).tokens
     return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)}, headers=asked.headers)

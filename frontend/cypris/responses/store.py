@@ -9,7 +9,7 @@ from cypris.bodies.decoding import Json
 from cypris.engine_client import EngineClient
 from cypris.errors import ApiError, BadRequestError
 from cypris.http.auth import private_name
-from cypris.http.offload import offload
+from cypris.offload import offload
 from cypris_proto.engine_messages import StoreDelete, StoredPart, StorePut, StoreQuery
 
 MOST_REFERENCES = 4096

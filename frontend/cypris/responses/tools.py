@@ -8,9 +8,9 @@ import msgspec
 
 from cypris.bodies.decoding import Json
 from cypris.errors import BadRequestError
+from cypris.grammar.lark_regex import as_regex
 from cypris.openai.messages import CUSTOM_ARGUMENT
 from cypris.openai.tools import without_hosted
-from cypris.responses.regular import as_regex
 from cypris.translation.chat import Chat, named_choice
 
 _INPUT_OPENS = re.compile(rf'\s*\{{\s*"{CUSTOM_ARGUMENT}"\s*:\s*"')

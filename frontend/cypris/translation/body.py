@@ -21,7 +21,7 @@ class TranslatedBody(ModelBody, kw_only=True):
     stream: bool = False
 
     def is_slow(self) -> bool:
-        return True
+        return True  # As a chat is.
 
     def served_model(self, catalog: Catalog) -> ServedModel:
         """Agents ask for their vendor's models unless told otherwise, and for side tasks even then."""

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from cypris.bodies.decoding import Json, parse
 from cypris.errors import BadRequestError
 from cypris.http.body import ignored_fields_header
-from cypris.images.loader import Result, Waiting
+from cypris.images.deferring import NeedsImages, Result, after_images
 from cypris.images.pictures import Content, Picture, joined
-from cypris.openai.messages import TEXT_ONLY, media_kind, media_left_out, picture_of, without_media
+from cypris.openai.media import media_kind, media_left_out, picture_of, without_media
+from cypris.openai.messages import TEXT_ONLY
 from cypris.openai.requests import find_pictures
 from cypris.openai.schema import ChatBody
 from cypris.openai.tools import LONGEST_NAME, MOST_TOOLS
@@ -94,20 +95,21 @@ class Chat:
         messages = [turn.message() for turn in self._turns]
         tools = [{"type": "function", "function": offer.function} for offer in self.tools.values()]
         given = {name: value for name, value in translated.items() if value is not None}
-        with self.in_the_clients_words():
+        with self._in_the_clients_words():
             if not messages:
                 raise BadRequestError("messages", "it has no content")
             return parse(shared | given | {"messages": messages, "tools": tools}, ChatBody)
 
-    def answer(self, body: ChatBody, model: ServedModel, work: Callable[[], Result]) -> Result | Waiting[Result]:
-        """`once_seen`, in the client's words."""
-        with self.in_the_clients_words():
+    def after_images(
+        self, body: ChatBody, model: ServedModel, work: Callable[[], Result]
+    ) -> Result | NeedsImages[Result]:
+        """`after_chat_images`, in the client's words."""
+        with self._in_the_clients_words():
             pictures = find_pictures(body, model)
-        work = self.in_the_clients_words()(work)
-        return Waiting(model, pictures, body.cache_salt, work) if pictures else work()
+        return after_images(model, pictures, body.cache_salt, self._in_the_clients_words()(work))
 
     @contextlib.contextmanager
-    def in_the_clients_words(self) -> Iterator[None]:
+    def _in_the_clients_words(self) -> Iterator[None]:
         """For work on the chat's body, whose errors would name fields that the client never sent."""
         try:
             yield

@@ -62,7 +62,7 @@ class Envelope:
         if "body" not in self._fields:
             raise BadRequestError("body", "it is required")
         if url in dialects.BODIES:
-            return Request(*dialects.read_body(bytes(self._fields["body"]), dialects.BODIES[url]))
+            return Request(*dialects.read_fields(bytes(self._fields["body"]), dialects.BODIES[url]))
         body, ignored = read_fields(bytes(self._fields["body"]), BODIES[url])
         if body.stream:
             raise BadRequestError("stream", "a batch has only whole replies")

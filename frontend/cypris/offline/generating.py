@@ -1,4 +1,4 @@
-"""One call of `LLM`: all its prompts are checked, and then all are run. Images are read as their turn comes."""
+"""One call of `LLM` that generates. All its prompts are checked, and then all run. Images are read in their turn."""
 
 import functools
 import itertools
@@ -12,14 +12,13 @@ from cypris.bodies.lowering import require_generation
 from cypris.errors import ApiError, BadRequestError
 from cypris.generation import Delta, Generation
 from cypris.generation.request import check_size
-from cypris.images.loader import Waiting
+from cypris.images.deferring import NeedsImages
 from cypris.offline.adapters import Adapters, Wish
 from cypris.offline.engine import EngineError, LocalEngine
 from cypris.offline.feed import Job, LateJob, feed
 from cypris.offline.outputs import RequestOutput, request_output
 from cypris.offline.progress import Progress
 from cypris.offline.prompts import Read, Ready
-from cypris.openai.requests import completion_request
 from cypris.openai.schema import CompletionBody
 from cypris.served_model import ServedModel
 from cypris.text.prompt import Prompt
@@ -47,9 +46,9 @@ class _Order:
         raise (ValueError if isinstance(error, BadRequestError) else EngineError)(f"{self.name}: {error}")
 
 
-class Orders:
+class Completer:
     def __init__(self, engine: LocalEngine) -> None:
-        self._engine, self.adapters, self._ids = engine, Adapters(engine), itertools.count()
+        self._engine, self._adapters, self._ids = engine, Adapters(engine), itertools.count()
 
     def answer(
         self,
@@ -62,7 +61,7 @@ class Orders:
     ) -> list[Answer]:
         orders: list[_Order] = []
         answers: dict[int, Answer] = {}
-        with self.adapters.held(wishes) as adapters:
+        with self._adapters.held(wishes) as adapters:
             with Progress(len(inputs), f"{noun}s read", shown=shown, only_if_slow=True) as progress:
                 for given, adapter, own in zip(inputs, adapters, settings(adapters), strict=True):
                     orders.append(self._order(f"{noun} {len(orders)}", given, read, adapter, *own))
@@ -73,11 +72,11 @@ class Orders:
         return [answers[index] for index in range(len(orders))]
 
     def model(self, wish: Wish | None) -> ServedModel:
-        with self.adapters.held([wish]) as (adapter,):
+        with self._adapters.held([wish]) as (adapter,):
             return self._engine.catalog.under(adapter)
 
     def _order(
-        self, name: str, given: Any, read: Reader, adapter: Adapter | None, body: CompletionBody, has_text: bool
+        self, name: str, given: Any, read: Reader, adapter: Adapter | None, body: CompletionBody, detokenize: bool
     ) -> _Order:
         """Only the tokens are kept, since lowered settings can be large."""
         catalog = self._engine.catalog
@@ -85,37 +84,35 @@ class Orders:
             require_generation(model := catalog.under(adapter))
             outcome = read(catalog.with_text_of(adapter), given, body)
             # Of a prompt that waits for its images, only the settings can be checked now.
-            ready = Ready(None, body, None, Prompt([0])) if isinstance(outcome, Waiting) else outcome
-            request = completion_request(ready.body, model, ready.layout, ready.built)
-            check_size(request, model.max_model_len)
+            ready = Ready(Prompt([0]), None, body) if isinstance(outcome, NeedsImages) else outcome
+            check_size(request := ready.request(model), model.max_model_len)
         except ApiError as error:
             raise ValueError(f"{name}: {str(error).removeprefix('prompt: ')}") from None
-        if isinstance(outcome, Waiting):
+        if isinstance(outcome, NeedsImages):
             seed = model.seed_for(body.own_seed)
             outcome = outcome.then(lambda ready: ready._replace(body=replace(ready.body, seed=seed)))
         else:
-            outcome = outcome._replace(built=request.prompts[0])
-        return _Order(name, outcome, request.sequences, adapter, has_text)
+            outcome = outcome._replace(prompt=request.prompts[0])  # What truncation has left.
+        return _Order(name, outcome, request.sequences, adapter, detokenize)
 
     def _jobs(self, orders: list[_Order], answers: dict[int, Answer]) -> Iterator[Job | LateJob]:
         for index, order in enumerate(orders):
-            make = functools.partial(
-                self._job, order, str(next(self._ids)), functools.partial(answers.__setitem__, index)
-            )
-            if isinstance(order.read, Waiting):
+            keep = functools.partial(answers.__setitem__, index)
+            make = functools.partial(self._job, order, str(next(self._ids)), keep)
+            if isinstance(order.read, NeedsImages):
                 yield LateJob(self._engine.client, order.read.then(make), order.sequences, order.fail)
             else:
                 yield make(order.read)
 
     def _job(self, order: _Order, request_id: str, keep: Callable[[Answer], None], ready: Ready) -> Job:
         model = self._engine.catalog.under(order.adapter)
-        request = completion_request(ready.body, model, ready.layout, ready.built)
-        generation, vocabulary = Generation(self._engine.client, model, request), model.prompts.vocabulary
+        generation, vocabulary = Generation(self._engine.client, model, ready.request(model)), model.prompts.vocabulary
 
         def finish(deltas: list[Delta]) -> None:
             result = request_output(request_id, ready.text, generation, deltas, vocabulary)
-            for output in [] if order.detokenize else result.outputs:
-                output.text = output.content = ""
+            if not order.detokenize:
+                for output in result.outputs:
+                    output.text = output.content = ""
             keep(Answer(result, vocabulary))
 
         return Job(generation, finish, order.fail)

@@ -19,9 +19,9 @@ _BULK = ThreadPoolExecutor(1, initializer=share_this_thread)
 _POSTPONED = ThreadPoolExecutor(MOST_PROCESSES)
 
 
-async def offload(size: int, work: Callable[[], Result]) -> Result:
-    """`size` is roughly the bytes of JSON that the work reads or writes."""
-    if size <= INLINE_BYTES:
+async def offload(size: int, work: Callable[[], Result], *, is_slow: bool = False) -> Result:
+    """`size` is roughly the bytes of JSON that the work reads or writes. If it `is_slow`, they do not bound it."""
+    if size <= INLINE_BYTES and not is_slow:
         return work()
     run = asyncio.get_running_loop().run_in_executor
     while True:
