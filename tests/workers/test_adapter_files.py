@@ -17,7 +17,7 @@ from cypris_proto.adapters import AdapterSource
 from cypris_proto.config import AdapterConfig, ModelConfig
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import ReadAdapter
-from cypris_workers.adapters import own_text
+from cypris_workers.adapters import own_text, text_reader
 from cypris_workers.adapters.library import Base, Library
 from cypris_workers.adapters.limits import settle_limits
 from cypris_workers.checkpoint.opening import open_checkpoint
@@ -92,7 +92,7 @@ def tables(written):
 @pytest.fixture
 def in_process(monkeypatch):
     """Spares a test the start of a process."""
-    monkeypatch.setattr(own_text, "_ask_child", own_text.gather_text)
+    monkeypatch.setattr(text_reader, "_ask_child", own_text.gather_text)
 
 
 def edit_weights(folder, changes):

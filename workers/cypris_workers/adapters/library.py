@@ -19,9 +19,10 @@ from cypris_proto.worker_messages import AdapterRead, ReadAdapter
 from cypris_workers.adapters.bank import AdapterBank
 from cypris_workers.adapters.files import list_weights, read_config, repository_of
 from cypris_workers.adapters.names import LayerNames, Table
-from cypris_workers.adapters.own_text import BaseText, read_own_text
+from cypris_workers.adapters.own_text import BaseText
 from cypris_workers.adapters.reading import LoraReader, read_soft_prompt
 from cypris_workers.adapters.settings import LoraSettings, read_settings
+from cypris_workers.adapters.text_reader import read_own_text
 from cypris_workers.adapters.token_rows import BaseTable
 from cypris_workers.adapters.weights import Lora, SoftPrompt
 from cypris_workers.checkpoint.base import Checkpoint

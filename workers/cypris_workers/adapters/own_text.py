@@ -1,12 +1,6 @@
-"""An adapter's own tokenizer, templates and end tokens. What it lacks is the base model's.
-
-They are read in a process of their own: the tokenizers library holds the GIL for most of a second over a large
-vocabulary, and some files need transformers, whose import takes longer still.
-"""
+"""An adapter's own tokenizer, templates and end tokens. What it lacks is the base model's."""
 
 import json
-import os
-import select
 from pathlib import Path
 from typing import Any, Required, TypedDict
 
@@ -16,11 +10,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from cypris_proto.description import TextInterface, TokenizerFiles
 from cypris_proto.errors import StartupError
-from cypris_proto.launch import Launch
-from cypris_proto.logs import log_config
-from cypris_proto.process import Child, Parent, run_child
 from cypris_workers.checkpoint.json_files import read_json
-from cypris_workers.checkpoint.repository import TOKENIZER_FILES, Repository
+from cypris_workers.checkpoint.repository import Repository
 from cypris_workers.checkpoint.text import end_tokens_in, find_bos, named_end_token, read_templates, sampling_defaults
 from cypris_workers.checkpoint.tokenizer import (
     SLOW_TOKENIZER_FILES,
@@ -32,10 +23,7 @@ from cypris_workers.checkpoint.tokenizer import (
 
 GENERATION = "generation_config.json"
 VOCABULARY_FILES = ["tokenizer.json", *SLOW_TOKENIZER_FILES]
-TEXT_FILES = [*TOKENIZER_FILES, *SLOW_TOKENIZER_FILES, GENERATION]
-LARGEST_FILE = 2**26
 LARGEST_TEMPLATE = 2**20
-MOST_SECONDS = 300
 # Not used in serving: prompts get their first token from `bos_id`, and are never cut or padded.
 IDLE_PARTS = ("post_processor", "truncation", "padding")
 
@@ -55,56 +43,6 @@ class BaseText(msgspec.Struct, frozen=True):
     trust_code: bool
 
 
-class TextLaunch(Launch, frozen=True):
-    base: BaseText
-    repository: Repository
-    folder: str
-    vocab_size: int
-    result_fd: int
-
-
-def read_own_text(base: BaseText, repository: Repository, vocab_size: int) -> TextInterface | None:
-    """None if all of it is the base's."""
-    folder = repository.fetch(["adapter_config.json", *TEXT_FILES])
-    if paths := _find(folder, TEXT_FILES):
-        if large := [path for path in paths if path.stat().st_size > LARGEST_FILE]:
-            raise StartupError(f"{large[0]} is larger than the limit of {LARGEST_FILE} bytes")
-        text = _ask_child(base, repository, folder, vocab_size)
-    else:
-        text = replace(base.served, vocab_size=vocab_size, end_tokens=_below(vocab_size, base.served.end_tokens))
-    return None if text == base.served else text
-
-
-def _ask_child(base: BaseText, repository: Repository, folder: Path, vocab_size: int) -> TextInterface:
-    with open(os.memfd_create("cypris-adapter-text"), "rb") as result:
-        logs = replace(log_config(), logging_level="error")
-        launch = TextLaunch(logs, base, repository, str(folder), vocab_size, result.fileno())
-        child = Child("reader of its tokenizer", __name__, launch, [result.fileno()])
-        try:
-            (waiter := select.poll()).register(child, select.POLLIN)
-            if not waiter.poll(1000 * MOST_SECONDS):
-                raise StartupError(f"reading its tokenizer took more than {MOST_SECONDS} s")
-            if (fault := child.read_report()) != "":
-                raise StartupError(fault or child.last_words or child.obituary())
-        finally:
-            child.wait(0)
-        result.seek(0)
-        return msgspec.msgpack.decode(result.read(), type=TextInterface)
-
-
-def _main(launch: TextLaunch, parent: Parent) -> None:
-    """It reports the fault, which is empty if there is a result."""
-    parent.die_together()
-    try:
-        text = gather_text(launch.base, launch.repository, Path(launch.folder), launch.vocab_size)
-    except StartupError as error:
-        parent.report_ready(str(error))
-        return
-    with open(launch.result_fd, "wb") as result:
-        result.write(msgspec.msgpack.encode(text))
-    parent.report_ready("")
-
-
 def gather_text(base: BaseText, repository: Repository, folder: Path, vocab_size: int) -> TextInterface:
     theirs = Tokenizer.from_str(base.served.tokenizer.definition.decode())
     tokenizer, files = _read_tokenizer(base, repository, folder)
@@ -113,7 +51,7 @@ def gather_text(base: BaseText, repository: Repository, folder: Path, vocab_size
     ends = {token for token in base.served.end_tokens if tokenizer.id_to_token(token) == theirs.id_to_token(token)}
     ends |= named_end_token(tokenizer, files.special_tokens) | end_tokens_in(generation)
     defaults = base.served.sampling_defaults | sampling_defaults(generation)
-    return TextInterface(vocab_size, files, _below(vocab_size, sorted(ends)), defaults)
+    return TextInterface(vocab_size, files, sorted(token for token in ends if token < vocab_size), defaults)
 
 
 def _check_template(tokenizer: Tokenizer, theirs: Tokenizer, template: str, vocab_size: int) -> None:
@@ -128,7 +66,7 @@ def _check_template(tokenizer: Tokenizer, theirs: Tokenizer, template: str, voca
 
 def _read_tokenizer(base: BaseText, repository: Repository, folder: Path) -> tuple[Tokenizer, TokenizerFiles]:
     files, settings = base.served.tokenizer, read_settings(folder)
-    if _find(folder, VOCABULARY_FILES) or (base.trust_code and "auto_map" in settings):
+    if files_among(folder, VOCABULARY_FILES) or (base.trust_code and "auto_map" in settings):
         tokenizer, settings = load_tokenizer(repository, folder, base.trust_code)
     else:
         _add_tokens(tokenizer := Tokenizer.from_str(files.definition.decode()), folder, settings)
@@ -173,13 +111,5 @@ def _essence(definition: bytes) -> dict[str, Any]:
     return parts | {"model": {name: value for name, value in parts["model"].items() if value not in (None, "")}}
 
 
-def _find(folder: Path, patterns: list[str]) -> list[Path]:
+def files_among(folder: Path, patterns: list[str]) -> list[Path]:
     return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
-
-
-def _below(vocab_size: int, tokens: list[int]) -> list[int]:
-    return [token for token in tokens if token < vocab_size]
-
-
-if __name__ == "__main__":
-    run_child("adapter", TextLaunch, _main)

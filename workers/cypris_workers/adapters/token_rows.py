@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cypris_kernels.packed.layout import Packed
-from cypris_kernels.packed.reference import dequantize_reference
 from cypris_proto.errors import StartupError
 from cypris_workers.adapters.files import Saved
 from cypris_workers.adapters.weights import TokenRows
-from cypris_workers.checkpoint.sources import CPU, Weight
+from cypris_workers.checkpoint.sources import Weight, unpacked
 from cypris_workers.checkpoint.stored import Stored
 from cypris_workers.formats.cutting import Cut
 
@@ -91,7 +89,6 @@ def _differ(values: Tensor, base: Weight) -> Tensor:
         if (own := base.read()).dtype == values.dtype and torch.equal(own, values):
             return torch.zeros(len(values), dtype=torch.bool)
         return (own.half() != values.half()).any(1) & (own.bfloat16() != values.bfloat16()).any(1)
-    base.fill(packed := Packed.empty(base.layout, base.rows, base.order, CPU))
-    own, error = dequantize_reference(packed), max(4 / 2**base.layout.bits, LEAST_QUANTIZATION_ERROR)
+    own, error = unpacked(base).read(), max(4 / 2**base.layout.bits, LEAST_QUANTIZATION_ERROR)
     is_close: Tensor = (values - own).norm(dim=1) <= error * own.norm(dim=1)
     return ~is_close

@@ -1,5 +1,6 @@
 """Reads config.json and a checkpoint's other JSON files."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ from cypris_proto.errors import StartupError
 from cypris_proto.text_files import read_text
 
 Json = dict[str, Any]
+
+# Keys of a config that say how transformers is to run the model, and not what it is.
+HABITS = {"auto_map", "quantization_config", "return_dict", "torchscript"}
+HABITS |= {f"output_{what}" for what in ("attentions", "hidden_states", "router_logits")}
 
 
 def parse_json(text: str) -> Any:
@@ -39,3 +44,10 @@ def section(raw: Json, key: str) -> Json:
     if not isinstance(found := raw.get(key) or {}, dict):
         raise StartupError(f"the {key} of config.json is not a JSON object")
     return found
+
+
+def without_habits(raw: Any) -> Any:
+    """A deep copy, which also lacks the choice of an attention kernel in any spelling."""
+    if not isinstance(raw, dict):
+        return copy.deepcopy(raw)
+    return {key: without_habits(value) for key, value in raw.items() if key not in HABITS and "attn_impl" not in key}

@@ -22,3 +22,8 @@ def open_repository(repository: Repository, options: ModelConfig, find: Callable
     if options.load_format == "gguf":
         raise StartupError(f"--load-format gguf, but {options.model} has no GGUF file")
     return Folder(repository, options.load_format, with_tokenizer=not (options.tokenizer or options.tokenizer_revision))
+
+
+def folder_with_weights(checkpoint: Checkpoint, options: ModelConfig) -> Folder | None:
+    """None for GGUF, and where the weights are drawn or assumed."""
+    return checkpoint if isinstance(checkpoint, Folder) and options.load_format != "dummy" else None

@@ -16,9 +16,7 @@ from cypris_workers.checkpoint.gguf.header import read_header
 from cypris_workers.checkpoint.gguf.locate import all_present, choose_parts
 from cypris_workers.checkpoint.gguf.remote import hub_header
 from cypris_workers.checkpoint.opening import open_repository
-from cypris_workers.checkpoint.repository import Repository
-
-CONFIG_FILES = ["*config.json", "*.index.json", "modules.json"]
+from cypris_workers.checkpoint.repository import CONFIG_FILES, Repository
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ from cypris_workers.checkpoint.modelscope import ModelScope
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = ["*token*.json", "chat_template.*", TOOL_TEMPLATE]
-SMALL_FILES = ["*config.json", "*.index.json", "modules.json", *TOKENIZER_FILES]
+CONFIG_FILES = ["*config.json", "*.index.json", "modules.json"]
+SMALL_FILES = [*CONFIG_FILES, *TOKENIZER_FILES]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Where a model's tensor comes from, when a checkpoint names, joins or turns it differently."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,8 +17,7 @@ Weight = Stored | Quantized
 
 CPU = torch.device("cpu")
 CODES = ("weight", "qweight", "weight_packed", "B")  # In any format, a linear layer has one of these tensors.
-EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
-EXPERTS_TENSOR = re.compile(r"(.+\.experts)\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
+SCALES = ("weight_scale", "weight.absmax", "SCB")  # Beside a tensor named "weight", they show that it holds codes.
 
 
 class Source(NamedTuple):
@@ -63,25 +61,6 @@ def joined(name: str, shape: tuple[int, ...], whole: str, parts: Mapping[str, in
     return None
 
 
-def of_experts(
-    name: str, shape: tuple[int, ...], stored: Collection[str], parts: tuple[str, str, str] = EXPERT_PARTS
-) -> Source:
-    """For any tensor of a model with a `Mixture`, once the name of the block around `experts` is the checkpoint's.
-
-    `parts` are what the family calls an expert's gate, up and down projections, where it does not stack them.
-    """
-    if not (match := EXPERTS_TENSOR.fullmatch(name)):
-        return Source(name, shape)
-    (block, part, kind), (count, rows, *inputs) = match.groups(), shape
-    if f"{block}.down_proj" not in stored:
-        own = part if has_layer(stored, f"{block}.0.down_proj") else parts[EXPERT_PARTS.index(part)]
-        return Source(f"{block}.{{}}.{own}.{kind}", shape[1:], experts=count)
-    if part == "down_proj":
-        return Source(f"{block}.down_proj", shape)
-    half = slice(rows) if part == "gate_proj" else slice(rows, None)
-    return Source(f"{block}.gate_up_proj", (count, 2 * rows, *inputs), rows=half)
-
-
 def has_layer(stored: Collection[str], layer: str) -> bool:
     return any(f"{layer}.{codes}" in stored for codes in CODES)
 
@@ -107,6 +86,12 @@ def transposed(source: Source) -> Source:
         return source.take(replace(plain, shape=turned(plain.shape), read=lambda: plain.read().mT))
 
     return source._replace(shape=turned(source.shape), take=take)
+
+
+def of_conv1d(source: Source, stored: Collection[str]) -> Source:
+    """For a matrix of transformers' Conv1D, which is transposed. Quantizers turn it the usual way round."""
+    is_plain = source.name in stored and not any(source.name.replace("weight", mark) in stored for mark in SCALES)
+    return transposed(source) if is_plain else source
 
 
 def unpacked(weight: Weight) -> Stored:

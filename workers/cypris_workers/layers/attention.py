@@ -11,7 +11,7 @@ from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.linear import Linear, MergedLinear
 from cypris_workers.layers.norm import Norm
 from cypris_workers.layers.parameters import blank
-from cypris_workers.layers.splitting import Splittable
+from cypris_workers.layers.splitting import Splittable, lanes_of
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import Share
@@ -44,8 +44,7 @@ class Attention(nn.Module, Splittable):
         self._is_encoder = config.is_encoder
 
     def split(self, share: Share, peers: Peers) -> None:
-        size = self._head_size
-        queries, keys = (range(heads.start * size, heads.stop * size) for heads in (share.heads, share.kv_heads))
+        queries, keys = lanes_of(share.heads, self._head_size), lanes_of(share.kv_heads, self._head_size)
         self.qkv_proj.keep_rows(queries, keys, keys)
         self.o_proj.keep_inputs(queries, peers)
 

@@ -23,10 +23,9 @@ from cypris_kernels.experts import (
     scratch_bytes,
 )
 from cypris_kernels.linear import linear
-from cypris_kernels.packed.layout import UNUSED, Packed
+from cypris_kernels.packed.layout import Packed
 from cypris_proto.description import Buffer
 from cypris_proto.errors import StartupError
-from cypris_workers.formats.cutting import Cut, Kept
 from cypris_workers.layers.costs import Costly, Costs
 from cypris_workers.layers.linear import MergedLinear
 from cypris_workers.layers.mlp import Mlp
@@ -61,19 +60,14 @@ class RoutedExperts(nn.Module, Splittable):
         self.down_proj = MatrixBank(count, width, {"": hidden}, bias=bias)
 
     def split(self, share: Share, peers: Peers) -> None:
-        """Under act-order, a rank takes the neurons of whole groups of each expert's own down projection."""
-        down, own = self.down_proj, share.part_of(self.down_proj.inputs, EXPERT_GRAINS)
-        neurons: Kept = own
-        if (form := down.forms[0]) and (orders := form.order) is not None and orders.dim() == 2:
-            neurons = orders[orders != UNUSED].view(down.count, -1)[:, own.start : own.stop].long().sort().values
+        neurons = self.down_proj.inputs_by_group(share.part_of(self.down_proj.inputs, EXPERT_GRAINS))
         self.gate_up_proj.keep_rows(neurons, neurons)
-        down.cuts, down.inputs = [Cut(inputs=neurons)], len(own)
-        if peers.index:
-            down.bias = None
+        self.down_proj.keep_inputs(neurons, peers)
 
     def operands(self, clamp: Clamp | None) -> Experts:
-        (first, *second), (down,) = _projections(self.gate_up_proj), _projections(self.down_proj)
-        return Experts(self.down_proj.count, (first, second[0]) if second else (first,), down, clamp)
+        first, *rest = _projections(self.gate_up_proj)  # Gate and up are one, unless their layouts differ.
+        (down,) = _projections(self.down_proj)
+        return Experts(self.down_proj.count, (first, rest[0]) if rest else (first,), down, clamp)
 
     def needs(self, routing: Routing, dtype: torch.dtype) -> Costs:
         experts = self.operands(None)
@@ -134,12 +128,13 @@ class Mixture(nn.Module, Splittable, Costly):
 
 def _projections(bank: MatrixBank) -> list[Projection]:
     biases = [None] * len(bank.stack) if bank.bias is None else bank.bias.chunk(len(bank.stack))
-    return [
-        Projection(replace(weight, order=weight.order[0]), bias, weight.order)
-        if isinstance(weight, Packed) and weight.order is not None and weight.order.dim() == 2
-        else Projection(weight, bias)
-        for weight, bias in zip(bank.stack, biases, strict=True)
-    ]
+    return [_projection(weight, bias) for weight, bias in zip(bank.stack, biases, strict=True)]
+
+
+def _projection(weight: Tensor | Packed, bias: Tensor | None) -> Projection:
+    if isinstance(weight, Packed) and weight.order is not None and weight.order.dim() == 2:  # A line for each expert.
+        return Projection(replace(weight, order=weight.order[0]), bias, weight.order)
+    return Projection(weight, bias)
 
 
 def _check(count: int, routing: Routing, activation: Activation | Clamp) -> None:

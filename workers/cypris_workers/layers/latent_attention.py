@@ -19,7 +19,7 @@ from cypris_workers.layers.costs import Costly, Costs
 from cypris_workers.layers.linear import Linear
 from cypris_workers.layers.norm import Norm
 from cypris_workers.layers.parameters import blank
-from cypris_workers.layers.splitting import Splittable
+from cypris_workers.layers.splitting import Splittable, lanes_of
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import Share
@@ -59,11 +59,11 @@ class LatentAttention(nn.Module, Splittable, Costly):
     def split(self, share: Share, peers: Peers) -> None:
         """Every rank computes and caches the whole latent."""
         self._heads = len(share.heads)
-        (self.q_b_proj if self._shape.query_rank else self.q_proj).keep_rows(_lanes(share.heads, self._query))
-        self.o_proj.keep_inputs(_lanes(share.heads, self._shape.value), peers)
+        (self.q_b_proj if self._shape.query_rank else self.q_proj).keep_rows(lanes_of(share.heads, self._query))
+        self.o_proj.keep_inputs(lanes_of(share.heads, self._shape.value), peers)
 
     def parameter_cuts(self, share: Share) -> dict[str, Cut]:
-        return {"kv_b_proj.weight": Cut(_lanes(share.heads, self._shape.plain + self._shape.value))}
+        return {"kv_b_proj.weight": Cut(lanes_of(share.heads, self._shape.plain + self._shape.value))}
 
     def costs(self, dtype: torch.dtype) -> Costs:
         part = 4 * (self._latent + 1)
@@ -93,7 +93,3 @@ class LatentAttention(nn.Module, Splittable, Costly):
         if self._shape.query_rank:
             return self.q_b_proj.forward(self.q_a_layernorm.forward(self.q_a_proj.forward(x)))
         return self.q_proj.forward(x)
-
-
-def _lanes(heads: range, size: int) -> range:
-    return range(heads.start * size, heads.stop * size)

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from cypris_kernels.lora import adapt_embeddings, add_low_rank, replace_logits
 from cypris_kernels.lora.slots import HEAD, Site
 from cypris_kernels.packed import look_up, stacked_linear
-from cypris_workers.formats.cutting import Cut, Kept
+from cypris_workers.formats.cutting import Kept
 from cypris_workers.layers.parameters import Matrix
 from cypris_workers.layers.splitting import Splittable
 from cypris_workers.layers.switch import OFF
@@ -48,10 +48,8 @@ class Linear(MergedLinear):
         self._peers: Peers | None = None
 
     def keep_inputs(self, kept: Kept, peers: Peers) -> None:
-        """The ranks' results are summed, so only one adds the bias."""
-        self.cuts, self.inputs, self._peers = [Cut(inputs=kept)], len(kept), peers
-        if peers.index:
-            self.bias = None
+        super().keep_inputs(kept, peers)
+        self._peers = peers
 
     def forward(self, x: Tensor) -> Tensor:
         out = super().forward(x)

@@ -3,8 +3,6 @@
 from torch import Tensor, nn
 
 from cypris_kernels.activation import Activation, activate
-from cypris_kernels.packed.layout import UNUSED
-from cypris_workers.formats.cutting import Kept
 from cypris_workers.layers.linear import Linear, MergedLinear
 from cypris_workers.layers.splitting import Splittable
 from cypris_workers.parallel.peers import Peers
@@ -22,11 +20,8 @@ class Mlp(nn.Module, Splittable):
         self.down_proj = Linear(width, hidden, bias=bias)
 
     def split(self, share: Share, peers: Peers) -> None:
-        """Neurons may go to any rank. So under act-order, a rank takes those of whole groups of the down projection."""
-        own = share.part_of(self.down_proj.inputs)
-        neurons: Kept = own
-        if (form := self.down_proj.forms[0]) and (order := form.order) is not None:
-            neurons = order[order != UNUSED][own.start : own.stop].long().sort().values
+        """Neurons may go to any rank. So it takes those of whole groups of the down projection."""
+        neurons = self.down_proj.inputs_by_group(share.part_of(self.down_proj.inputs))
         self.gate_up_proj.keep_rows(*[neurons] * len(self.gate_up_proj.parts))
         self.down_proj.keep_inputs(neurons, peers)
 

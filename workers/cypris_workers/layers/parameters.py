@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from cypris_kernels.packed.layout import Allocate, Packed
+from cypris_kernels.packed.layout import UNUSED, Allocate, Packed
 from cypris_workers.formats.cutting import Cut, Kept
 from cypris_workers.formats.quantized import Quantized
+from cypris_workers.parallel.peers import Peers
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,21 @@ class Matrix(nn.Module):
         self.parts = dict(zip(self.parts, map(len, kept), strict=True))
         self.bias = None if self.bias is None else blank(sum(self.parts.values()))
 
+    def keep_inputs(self, kept: Kept, peers: Peers) -> None:
+        """Of a layer with one part. The ranks' results are summed, so only one adds the bias."""
+        self.cuts, self.inputs = [Cut(inputs=kept)], _kept_of_each(kept)
+        if peers.index:
+            self.bias = None
+
+    def inputs_by_group(self, places: range) -> Kept:
+        """The inputs at these places, once they are sorted by their groups of scales. Under act-order that makes whole
+        groups of a run of places. Experts with orders of their own get a line each.
+        """
+        if not (form := self.forms[0]) or (order := form.order) is None:
+            return places
+        inputs = order[order != UNUSED].view(*order.shape[:-1], -1)
+        return inputs[..., places.start : places.stop].long().sort().values
+
     def part_paths(self, path: str) -> list[str]:
         return [f"{path.rpartition('.')[0]}.{part}" if part else path for part in self.parts]
 
@@ -110,9 +126,7 @@ class MatrixBank(Matrix):
 
     def keep_rows(self, *kept: Kept) -> None:
         """Of each expert. Indices with two axes have a line for each."""
-        super().keep_rows(
-            *(range(self.count * (len(rows) if isinstance(rows, range) else rows.shape[-1])) for rows in kept)
-        )
+        super().keep_rows(*(range(self.count * _kept_of_each(rows)) for rows in kept))
         self.cuts = [Cut(rows=rows) for rows in kept]
 
     def part_views(self, parameter: Tensor) -> Sequence[Tensor]:
@@ -156,6 +170,10 @@ def matrix_layers(model: nn.Module) -> dict[str, Matrix]:
 
 def matrix_names(model: nn.Module) -> set[str]:
     return {f"{part}.weight" for path, matrix in matrix_layers(model).items() for part in matrix.part_paths(path)}
+
+
+def _kept_of_each(kept: Kept) -> int:
+    return len(kept) if isinstance(kept, range) else kept.shape[-1]
 
 
 def _can_fuse(one: Quantized | None, other: Quantized | None) -> bool:

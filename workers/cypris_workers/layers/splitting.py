@@ -17,3 +17,7 @@ class Splittable(ABC):
     def parameter_cuts(self, share: Share) -> dict[str, Cut]:
         """What the rank holds of parameters that are no part of a matrix, by their paths within the layer."""
         return {}
+
+
+def lanes_of(heads: range, size: int) -> range:
+    return range(heads.start * size, heads.stop * size)

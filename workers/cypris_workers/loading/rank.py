@@ -19,11 +19,11 @@ from cypris_workers.loading.shard import Shard, open_shard
 from cypris_workers.models.model import Model
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.remarks import remarks_from_first_rank
-from cypris_workers.runner.memory import Addition, captured_launches, memory_needs
+from cypris_workers.runner.memory import Addition, memory_needs
 from cypris_workers.runner.setup import Setup
 from cypris_workers.speculation.drafter import Drafter
 from cypris_workers.speculation.opening import Opener, blaming_drafter, open_drafter
-from cypris_workers.vision.loading import LoadedTower
+from cypris_workers.vision.loading import LoadedTower, open_tower
 from cypris_workers.vision.opening import Vision, find_vision
 
 
@@ -43,17 +43,17 @@ def open_rank(
         limits = settle_limits(engine.adapters, options)
         bank = AdapterBank(shard.model, shard.config, limits, peers, shard.dtype) if limits.has_slots else None
         drafter = open_drafter(engine.speculation, shard, opener)
-        tower, abilities = _open_tower(vision, shard)
+        tower, abilities = _tower_and_abilities(vision, shard)
     return RankLoader(engine, shard, limits, bank, drafter, tower, abilities)
 
 
-def _open_tower(vision: Vision | str, shard: Shard) -> tuple[LoadedTower | None, Abilities]:
+def _tower_and_abilities(vision: Vision | str, shard: Shard) -> tuple[LoadedTower | None, Abilities]:
     """Every stage describes it, and the first keeps it."""
     if not shard.abilities.generates:
         vision = "only text is embedded and scored"
     if isinstance(vision, str):
         return None, msgspec.structs.replace(shard.abilities, why_no_images=vision)
-    tower = LoadedTower(vision, shard, shard.engine.max_model_len or shard.config.rotary.longest_length)
+    tower = open_tower(vision, shard)
     abilities = msgspec.structs.replace(shard.abilities, images=tower.interface, why_no_images="")
     return tower if shard.peers.is_first else None, abilities
 
@@ -148,7 +148,5 @@ class RankLoader:
     def _additions(self) -> list[Addition]:
         additions = [self.drafter.needs(self.engine)] if self.drafter else []
         additions += [self.tower.needs()] if self.tower else []
-        if bank := self.bank:  # Each forward graph has a twin with adapters.
-            launches = captured_launches(self.shard.setup, self.shard.placement, self.engine, bank.costs.launches)
-            additions.append(Addition("adapters", bank.memory, bank.costs.scratch, launches=launches))
+        additions += [self.bank.needs(self.shard.setup, self.shard.placement, self.engine)] if self.bank else []
         return additions

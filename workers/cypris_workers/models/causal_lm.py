@@ -95,7 +95,10 @@ class CausalLM(Model):
         stream, update = self._embed(batch, hidden.dtype) if self._opens else (hidden, None)
         for index, layer in enumerate(self._layers):
             for tap in (tap for tapped, tap in batch.taps if tapped == index):
-                tap.copy_(stream) if update is None else torch.add(stream, update, out=tap)
+                if update is None:
+                    tap.copy_(stream)
+                else:
+                    torch.add(stream, update, out=tap)
             update = layer.attend(stream, update, batch)
             if layer is not self._layers[-1] or not self._closes:
                 update = layer.feed_forward(stream, update)

@@ -11,7 +11,8 @@ from msgspec import Meta
 from cypris_kernels.experts import Routing
 from cypris_proto.config import ModelConfig
 from cypris_workers.checkpoint.bounds import Count, Factor, Size
-from cypris_workers.checkpoint.sources import Source, of_experts
+from cypris_workers.checkpoint.expert_sources import of_experts
+from cypris_workers.checkpoint.sources import Source
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.layers.latent_attention import LatentAttention, LatentShape
 from cypris_workers.layers.rotary import Rotary, YarnRotary
@@ -69,9 +70,8 @@ class DeepseekV2(Native, kw_only=True):
             interleaved=self.rope_interleave,
         )
         attention = LatentAttention(config, index, shape, bias=self.attention_bias)
-        experts = (
-            self.n_routed_experts if index >= self.first_k_dense_replace and not index % self.moe_layer_freq else 0
-        )
+        is_dense = index < self.first_k_dense_replace or index % self.moe_layer_freq
+        experts = 0 if is_dense else self.n_routed_experts
         return PreNormLayer(attention, self.mixture(experts) if experts else self.mlp(), self.norm)
 
     def mixture(self, experts: int) -> Mixture:

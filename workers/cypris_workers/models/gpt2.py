@@ -8,7 +8,7 @@ import torch
 
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
-from cypris_workers.checkpoint.sources import Source, joined, renamed, transposed
+from cypris_workers.checkpoint.sources import Source, joined, of_conv1d, renamed
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.mlp import Mlp
 from cypris_workers.layers.norm import Norm
@@ -36,7 +36,6 @@ SPELLINGS = {
     "up_proj": "c_fc",
     "down_proj": "c_proj",
 }
-SCALES = ("weight_scale", "weight.absmax", "SCB")
 
 
 class Gpt2(Native, kw_only=True):
@@ -83,9 +82,7 @@ class Gpt2(Native, kw_only=True):
         theirs = renamed(name, SPELLINGS).removeprefix("transformer." if "ln_f.weight" in stored else "")
         parts = dict.fromkeys(("q_proj", "k_proj", "v_proj"), self.hidden_size)
         source = joined(theirs, shape, "c_attn", parts) or Source(theirs, shape)
-        # Quantizers turn the matrices the usual way round.
-        is_plain = source.name in stored and not any(source.name.replace("weight", mark) in stored for mark in SCALES)
-        return transposed(source) if "_proj.weight" in name and is_plain else source
+        return of_conv1d(source, stored) if "_proj.weight" in name else source
 
     def ignores(self, name: str) -> bool:
         return name.endswith((".attn.bias", ".attn.masked_bias"))  # The causal mask.

@@ -1,22 +1,20 @@
 """gpt-oss: attention with sinks and a window in every other layer, and experts with biases and a clamped activation."""
 
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from cypris_kernels.experts import Clamp, Routing
 from cypris_proto.config import ModelConfig
-from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.bounds import Factor, Size
-from cypris_workers.checkpoint.sources import EXPERTS_TENSOR, Source, transposed
+from cypris_workers.checkpoint.expert_sources import of_alternating_experts
+from cypris_workers.checkpoint.sources import Source
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.models.native import Names, Native
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
-PLAIN_OR_MXFP4 = re.compile(r".+\.(gate_up|down)_proj(_bias|_blocks|_scales)?")
 
 
 class GptOss(Native, kw_only=True):
@@ -52,26 +50,9 @@ class GptOss(Native, kw_only=True):
         return Attention(config, index, qkv_bias=self.attention_bias, output_bias=self.attention_bias, sinks=True)
 
     def mlp(self) -> Mixture:
-        routing, clamp = (
-            Routing(self.num_experts_per_tok, renormalized=True),
-            Clamp(self.swiglu_limit, self.swiglu_alpha),
-        )
+        routing = Routing(self.num_experts_per_tok, renormalized=True)
+        clamp = Clamp(self.swiglu_limit, self.swiglu_alpha)
         return Mixture(self.hidden_size, self.intermediate_size, self.num_local_experts, routing, clamp, bias=True)
 
     def source(self, name: str, shape: tuple[int, ...], stored: Collection[str]) -> Source:
-        """Its experts are stacked, with gate and up rows alternating. Unless they are MXFP4, they are transposed."""
-        if not (match := EXPERTS_TENSOR.fullmatch(name)):
-            return Source(name.replace(".mlp.gate.", ".mlp.router."), shape)
-        (block, part, kind), (count, rows, *inputs) = match.groups(), shape
-        if others := [key for key in stored if key.startswith(f"{block}.") and not PLAIN_OR_MXFP4.fullmatch(key)]:
-            raise StartupError(
-                f"the checkpoint has {min(others)}, but gpt-oss's experts load only as MXFP4 or unquantized: "
-                "use OpenAI's own checkpoint"
-            )
-        suffix = "_bias" if kind == "bias" else ""
-        if part == "down_proj":
-            source = Source(f"{block}.down_proj{suffix}", shape)
-        else:
-            own = slice(0 if part == "gate_proj" else 1, None, 2)
-            source = Source(f"{block}.gate_up_proj{suffix}", (count, 2 * rows, *inputs), rows=own)
-        return transposed(source) if kind == "weight" and source.name in stored else source
+        return of_alternating_experts(name.replace(".mlp.gate.", ".mlp.router."), shape, stored)

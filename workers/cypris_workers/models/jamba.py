@@ -12,7 +12,8 @@ from cypris_kernels.mamba.scan import MOST_MODES
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.bounds import Size
-from cypris_workers.checkpoint.sources import Source, of_experts, renamed
+from cypris_workers.checkpoint.expert_sources import of_experts
+from cypris_workers.checkpoint.sources import Source, renamed
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.layers.mamba import Mamba
 from cypris_workers.layers.rotary import Rotary, no_rotary

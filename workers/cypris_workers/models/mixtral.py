@@ -6,7 +6,8 @@ from typing import ClassVar
 from cypris_kernels.experts import Routing
 from cypris_proto.config import ModelConfig
 from cypris_workers.checkpoint.bounds import Size
-from cypris_workers.checkpoint.sources import Source, has_layer, of_experts
+from cypris_workers.checkpoint.expert_sources import of_experts
+from cypris_workers.checkpoint.sources import Source, has_layer
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.models.llama import Mistral

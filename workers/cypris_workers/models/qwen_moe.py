@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from cypris_kernels.experts import Routing
 from cypris_proto.config import ModelConfig
 from cypris_workers.checkpoint.bounds import Size
-from cypris_workers.checkpoint.sources import Source, of_experts
+from cypris_workers.checkpoint.expert_sources import of_experts
+from cypris_workers.checkpoint.sources import Source
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.experts import Mixture
 from cypris_workers.models.causal_lm import Layer, PreNormLayer

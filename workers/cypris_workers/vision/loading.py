@@ -14,7 +14,8 @@ from cypris_proto.description import Buffer
 from cypris_proto.errors import StartupError
 from cypris_proto.images import ArrayType, ImageInterface
 from cypris_workers.checkpoint.json_files import Json
-from cypris_workers.checkpoint.stored import some, type_name
+from cypris_workers.checkpoint.stored import NAMED_TYPES, some, type_name
+from cypris_workers.loading.banks import Matched
 from cypris_workers.loading.filling import draw_tensors, load_tensors
 from cypris_workers.loading.placement import Placement
 from cypris_workers.loading.shard import Shard
@@ -37,46 +38,51 @@ SHAPES |= {"image_seq_length", "image_feature_size", "num_img_tokens"}
 WAY_OUT = "--language-model-only serves the model without images"
 
 
+def open_tower(vision: Vision, shard: Shard) -> "LoadedTower":
+    module, _, name = vision.wiring.encoder.partition(".")
+    kind = getattr(importlib.import_module(f"cypris_workers.vision.encoders.{module}"), name)
+    image_processor = _adjusted(kind, vision.image_processor, shard.options.mm_processor_kwargs or {})
+    settings = Settings(shard.checkpoint.config, image_processor, vision.processor, shard.config.hidden)
+    embedding = shard.tables.get(shard.whole.model.embedding_name)
+    with _blaming_tower():
+        encoder = build_encoder(kind, settings)
+        weights = match_tower(encoder, vision.wiring, vision.folder, embedding) if vision.folder else None
+
+    longest_prompt = shard.engine.max_model_len or shard.config.rotary.longest_length
+    interface = ImageInterface(
+        family=vision.wiring.model_type,
+        config=settings.config,
+        image_processor=image_processor,
+        processor=vision.processor,
+        dtype=cast(ArrayType, type_name(_choose_dtype(kind, shard))),
+        most_features=min(encoder.most_features, longest_prompt),
+        most_images=vision.most_images,
+    )
+    tower = LoadedTower(encoder, weights, interface, shard)
+    size, most = show_size(tower.placement.device_bytes), interface.most_features
+    remarks.info("Vision tower: %s of %s. An image takes up to %d tokens.", size, interface.dtype, most)
+    return tower
+
+
 class LoadedTower:
     """Touches no device before `allocate`."""
 
-    def __init__(self, vision: Vision, shard: Shard, longest_prompt: int) -> None:
-        self._device, self._seed = shard.device, shard.options.seed or 0
-        module, _, name = vision.wiring.encoder.partition(".")
-        kind = getattr(importlib.import_module(f"cypris_workers.vision.encoders.{module}"), name)
-        self._dtype, self._threads = _choose_dtype(kind, shard), torch.get_num_threads()
-        image_processor = _adjusted(kind, vision.image_processor, shard.options.mm_processor_kwargs or {})
-        settings = Settings(shard.checkpoint.config, image_processor, vision.processor, shard.config.hidden)
-        table = shard.tables.get(shard.whole.model.embedding_name)
-        with _blaming_tower():
-            self._encoder = build_encoder(kind, settings)
-            self._weights = match_tower(self._encoder, vision.wiring, vision.folder, table) if vision.folder else None
-        self._placement = Placement(self._encoder, [], self._dtype, 0)
-        most, element = min(self._encoder.most_features, longest_prompt), self._dtype.itemsize
-        self.interface = ImageInterface(
-            family=vision.wiring.model_type,
-            config=settings.config,
-            image_processor=image_processor,
-            processor=vision.processor,
-            dtype=cast(ArrayType, type_name(self._dtype)),
-            most_features=most,
-            most_images=vision.most_images,
-        )
-        with torch.device("meta"):  # A mask of the pixels may come with them.
-            arrays = sum(array.numel() for array in self._encoder.sample(most).values()) * (element + 3)
-        results = 3 * most * settings.hidden * element
-        self.scratch_bytes = self._encoder.scratch_bytes(most, element) + arrays + results + SLACK
-        self._lines = features_bytes(self.interface, shard.setup)
-        size = show_size(self._placement.device_bytes)
-        remarks.info("Vision tower: %s of %s. An image takes up to %d tokens.", size, self.interface.dtype, most)
+    def __init__(self, encoder: Encoder, weights: Matched | None, interface: ImageInterface, shard: Shard) -> None:
+        """Without `weights`, they are drawn."""
+        self._encoder, self._weights, self.interface = encoder, weights, interface
+        self._device, self._dtype = shard.device, NAMED_TYPES[interface.dtype]
+        self._seed, self._threads = shard.options.seed or 0, torch.get_num_threads()
+        self.placement = Placement(encoder, [], self._dtype, 0)
+        self.scratch_bytes = _scratch_bytes(encoder, interface.most_features, shard.config.hidden, self._dtype.itemsize)
+        self._lines = features_bytes(interface, shard.setup)
 
     def needs(self) -> Addition:
         buffers = sum(buffer.nbytes for buffer in self._encoder.buffers())
-        fixed = self._placement.device_bytes + buffers + self.scratch_bytes + KERNELS * (self._device.type == "cuda")
+        fixed = self.placement.device_bytes + buffers + self.scratch_bytes + KERNELS * (self._device.type == "cuda")
         return Addition("vision tower", Buffer(fixed) + self._lines)
 
     def allocate(self) -> None:
-        self._placement.place(self._device)
+        self.placement.place(self._device)
         move_buffers(self._encoder, self._device)
 
     def fill(self) -> None:
@@ -109,6 +115,13 @@ class LoadedTower:
             name: array.to(self._device, self._dtype if array.is_floating_point() else None)
             for name, array in arrays.items()
         }
+
+
+def _scratch_bytes(encoder: Encoder, features: int, hidden: int, element: int) -> int:
+    with torch.device("meta"):  # A mask of the pixels may come with them.
+        arrays = sum(array.numel() for array in encoder.sample(features).values()) * (element + 3)
+    results = 3 * features * hidden * element
+    return encoder.scratch_bytes(features, element) + arrays + results + SLACK
 
 
 def _adjusted(kind: type[Encoder], image_processor: Json, changes: Json) -> Json:

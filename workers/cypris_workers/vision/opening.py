@@ -9,6 +9,7 @@ from cypris_workers.checkpoint.assumed import Assumed
 from cypris_workers.checkpoint.base import Checkpoint
 from cypris_workers.checkpoint.folder import Folder
 from cypris_workers.checkpoint.json_files import Json, architecture_in, read_json, section
+from cypris_workers.checkpoint.opening import folder_with_weights
 from cypris_workers.remarks import remarks
 from cypris_workers.vision.wiring import Wiring, find_wiring
 
@@ -57,7 +58,7 @@ def _open(checkpoint: Checkpoint, wiring: Wiring, options: ModelConfig, most_ima
         image_processor = read_json(checkpoint.folder / "preprocessor_config.json", required=False)
     if not image_processor and not isinstance(checkpoint, Assumed):  # A plan may have been given config.json alone.
         return "the checkpoint has no preprocessor_config.json"
-    folder = checkpoint if isinstance(checkpoint, Folder) and options.load_format != "dummy" else None
+    folder = folder_with_weights(checkpoint, options)
     if folder and not any(map(wiring.is_of_tower, folder.stored)):
         return "the checkpoint has no tensors of its vision tower"
     most_images = min(most_images, wiring.most_images or most_images)

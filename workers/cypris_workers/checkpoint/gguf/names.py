@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cypris_workers.checkpoint.base import Shapes
+from cypris_workers.checkpoint.expert_sources import EXPERTS_TENSOR
 from cypris_workers.checkpoint.gguf.header import Entry
-from cypris_workers.checkpoint.sources import EXPERTS_TENSOR, Source, changed, joined, renamed
+from cypris_workers.checkpoint.sources import Source, changed, joined, renamed
 
 # Replaced in turn, in the name of any tensor.
 SPELLINGS = {

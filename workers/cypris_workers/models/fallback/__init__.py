@@ -43,7 +43,8 @@ class Fallback:
         with self._refusing():
             rotary = _apply_rope_options(self._blueprint.text, options)
             self._anatomy = anatomy = Probe(self._blueprint, rotary.longest_length).examine()
-            self._names = Names(whole := self._blueprint.build(), anatomy.joint.unused)
+            whole = self._blueprint.build()
+            self._names = Names(whole, anatomy.joint.unused, self._blueprint.scalars)
         check_heads(*anatomy.heads)
         self._announce()
         return AdaptedConfig(

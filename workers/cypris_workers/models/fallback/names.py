@@ -8,20 +8,21 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter, rename_source_key
 
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.sources import CODES, EXPERT_PARTS, Source, changed, of_experts
+from cypris_workers.checkpoint.expert_sources import EXPERT_PARTS, of_experts
+from cypris_workers.checkpoint.sources import CODES, Source, changed
 
 STALE_MASKS = (".attention.bias", ".attn.bias", ".masked_bias")
 
 
 class Names:
-    def __init__(self, whole: Any, unused: list[str]) -> None:
-        """`unused` are the paths of modules that never run."""
+    def __init__(self, whole: Any, unused: list[str], scalars: Collection[str]) -> None:
+        """`unused` are the paths of modules that never run. `scalars` have an axis only in the model."""
         self._unused = tuple(f"{path}." for path in unused)
         transforms = get_model_conversion_mapping(whole)
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._renamings = [each for each in transforms if each not in self._converters]
         self._prefix, self._own = whole.base_model_prefix, dict.fromkeys(whole.state_dict(), True)
-        self._scalars: Collection[str] = whole.scalar_names
+        self._scalars = scalars
         self._useless = whole._keys_to_ignore_on_load_unexpected or ()
         self._stored: Collection[str] = ()
         self._keys: dict[str, str] = {}  # The checkpoint's names, by the model's.
@@ -52,11 +53,9 @@ class Names:
         for converter in self._converters:
             merges = all(isinstance(step, MergeModulelist | Concatenate) for step in converter.operations)
             for name, key in self._keys.items():
-                if (
-                    not (merges and ".experts." in name)
-                    and converter.rename_source_key(name)[1]
-                    and not self.ignores(key)
-                ):
+                if merges and ".experts." in name:
+                    continue
+                if converter.rename_source_key(name)[1] and not self.ignores(key):
                     raise StartupError(f"transformers rearranges {key} when it loads it, which the fallback does not")
 
 

@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixin
 from transformers.models.auto import modeling_auto
 
+from cypris_workers.checkpoint.json_files import without_habits
 from cypris_workers.layers.parameters import blank
 
 DECODERS = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
-# Keys of a config that say how to run the model, and not what it is.
-HABITS = {"auto_map", "quantization_config", "return_dict", "torchscript"}
-HABITS |= {f"output_{what}" for what in ("attentions", "hidden_states", "router_logits")}
 NO_INTERFACE = "transformers does not run it through its attention interface"
 
 
@@ -27,7 +25,7 @@ class Blueprint:
         """`name` is that of the architecture, if the config has one."""
         self._class = _find_class(raw, name)
         config_class = transformers.CONFIG_MAPPING[raw["model_type"]]
-        config = config_class.from_dict(config_class._decode_special_floats(_without_habits(raw)))
+        config = config_class.from_dict(config_class._decode_special_floats(without_habits(raw)))
         if config.is_encoder_decoder:
             raise UnservableError("it has an encoder")
         self.text = config.get_text_config(decoder=True)
@@ -38,6 +36,7 @@ class Blueprint:
             raise UnservableError(NO_INTERFACE)
         self.name: str = name or self._class.__name__
         self.is_multimodal = self.text is not self.config
+        self.scalars: set[str] = set()  # The tensors without axes, to which `build` has given one.
 
     def build(self) -> Any:
         """All that a checkpoint holds is a blank parameter. Other buffers have their values, until `settle`."""
@@ -50,8 +49,9 @@ class Blueprint:
             )
         _compute_buffers(whole)
         exact = whole._keep_in_fp32_modules_strict or ()
-        whole.scalar_names = {name for name, tensor in whole.state_dict().items() if not tensor.dim()}
         for name, tensor in whole.state_dict().items():
+            if not tensor.dim():
+                self.scalars.add(name)
             if not tensor.is_floating_point():
                 raise UnservableError(f"its checkpoints hold integers, in {name}")
             path, _, kind = name.rpartition(".")
@@ -87,12 +87,6 @@ def _find_class(raw: dict[str, Any], name: str | None) -> Any:
     raise UnservableError(
         f"neither Cypris nor transformers {transformers.__version__} knows the model_type {model_type}"
     )
-
-
-def _without_habits(raw: Any) -> Any:
-    if not isinstance(raw, dict):
-        return copy.deepcopy(raw)
-    return {key: _without_habits(value) for key, value in raw.items() if key not in HABITS}
 
 
 def _compute_buffers(whole: Any) -> None:

@@ -1,6 +1,5 @@
 """Towers that take square tiles of one size, each on its own, through transformers' `get_image_features`."""
 
-import copy
 from typing import Any, ClassVar
 
 import torch
@@ -11,24 +10,13 @@ from transformers.initialization import no_init_weights
 
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.bounds import Positive
-from cypris_workers.checkpoint.json_files import Json
+from cypris_workers.checkpoint.json_files import Json, without_habits
 from cypris_workers.vision.encoder import Arrays, Encoder, Settings, by_few_tiles, layer_bytes, tiles_at_once
 from cypris_workers.vision.wiring import Names
-
-# Keys of a config that say how to run the model, and not what it is.
-HABITS = {"auto_map", "quantization_config", "return_dict", "torchscript", "output_attentions", "output_hidden_states"}
 
 
 def config_of(kind: Any, raw: Json) -> Any:
     """`kind` is one of transformers' models."""
-
-    def without_habits(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return copy.deepcopy(value)
-        return {
-            key: without_habits(each) for key, each in value.items() if key not in HABITS and "attn_impl" not in key
-        }
-
     return kind.config_class.from_dict(without_habits(raw))
 
 
