@@ -126,14 +126,15 @@ class Core:
                 if serving:
                     serving.submit(frontend, request)
                 elif isinstance(self.absence, messages.NoModel):
-                    self.frontends.fail(frontend, request.id, self.absence.reason)
+                    failure = messages.Output(request.id, [], finish="error", error=self.absence.reason)
+                    self.frontends.send(frontend, messages.Outputs([failure]))
             case messages.Abort(ids, reason) if serving:
                 for request_id in ids:
                     serving.abort(frontend, request_id, reason)
             case messages.HoldImage(image) if serving:
-                serving.hold(frontend, image)
+                serving.intake.hold_image(frontend, image)
             case messages.ReleaseImage(digest) if serving:
-                serving.release(frontend, digest)
+                serving.intake.release_image(frontend, digest)
             case messages.Abort() | messages.HoldImage() | messages.ReleaseImage():
                 pass  # What they name went with the model.
             case messages.Hello(version):

@@ -38,6 +38,10 @@ class Started(NamedTuple):
     workers: Workers
     adapters: AdapterRegistry
 
+    @property
+    def max_logprobs(self) -> int:
+        return min(self.launch.engine.max_logprobs, self.text.vocab_size)
+
 
 @contextlib.contextmanager
 def started_workers(launch: EngineLaunch) -> Iterator[Workers]:

@@ -31,3 +31,6 @@ class Pool(Struct, frozen=True):
 
     first: int  # The earliest token whose state is read. The prefix cache may serve those before it.
     second_segment: int | None = None  # Where token type 1 begins, in a pair of texts.
+
+    def moved(self, by: int) -> "Pool":
+        return Pool(self.first + by, None if self.second_segment is None else self.second_segment + by)

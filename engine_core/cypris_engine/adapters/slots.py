@@ -53,7 +53,7 @@ class AdapterSlots:
             elif adapter.id in unplaced:
                 continue
             elif slot := self._resident.get(adapter.id):
-                if slot not in closed or request.arrived_at <= slot.filled_at:
+                if slot not in closed or request.times.arrived <= slot.filled_at:
                     yield request
             elif (shelf := self._shelves[kind := adapter.source.kind]).idle:
                 yield request

@@ -1,1 +1,1 @@
-"""The KV cache: its pages, who holds them, and how they are found again."""
+"""What the device keeps of requests: KV pages and images' features, who holds them, and how they are found again."""

@@ -116,7 +116,7 @@ class Drafting:
         self, requests: list[Request], behind: Callable[[Request], int], costs: LoadCosts
     ) -> tuple[list[Grant], bool]:
         """And whether that is a bet."""
-        chances = self._acceptance.chances([request.evidence for request in requests])
+        chances = self._acceptance.chances([request.drafter.evidence for request in requests])
         able = [entry for entry, request in enumerate(requests) if self._most_drafts(request) > 0]
         gaps = {entry: behind(requests[entry]) for entry in sorted(able, key=chances.__getitem__, reverse=True)}
         if self._options.fixed_draft_length:
@@ -128,7 +128,7 @@ class Drafting:
 
         may_bet = self._credit > 0 and not self._has_open_bet
         promise = best([HOPEFUL_CHANCE] * len(gaps), may_try=True) if may_bet else Choice()
-        unread = {entry for entry, gap in gaps.items() if gap > SHORT_GAP and not requests[entry].catching_up}
+        unread = {entry for entry, gap in gaps.items() if gap > SHORT_GAP and not requests[entry].drafter.catching_up}
         proven = best([chances[entry] for entry in gaps], may_try=False) if may_bet and unread else Choice()
         for entry in unread:
             if not self._may_read(requests[entry], gaps[entry], costs.plain_seconds / len(requests), proven, promise):
@@ -146,7 +146,7 @@ class Drafting:
         grants, room, readable = [], self._sizes.lines - len(requests), self._sizes.step_tokens
         for entry, gap in islice(gaps.items(), choice.takers):
             reads = min(gap, readable)
-            requests[entry].catching_up = reads < gap
+            requests[entry].drafter.catching_up = reads < gap
             drafts = min(choice.drafts, self._most_drafts(requests[entry]), room) if reads == gap else 0
             if drafts or 0 < reads < gap:
                 grants.append(Grant(entry, drafts, gap, reads))
@@ -171,7 +171,7 @@ class Drafting:
         return any(choice.drafts and seconds * (1 - 1 / choice.speedup) > cost for choice in choices)
 
     def _record_verification(self, request: Request, drafts: int, accepted: int) -> None:
-        self._acceptance.record(request.evidence, drafts, accepted)
+        self._acceptance.record(request.drafter.evidence, drafts, accepted)
         self.tally.verifications += 1
         self.tally.drafted += drafts
         self.tally.accepted += accepted

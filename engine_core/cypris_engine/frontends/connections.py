@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 import zmq
 
-from cypris_proto.engine_messages import AdminDone, Cause, Echo, Goodbye, Output, Outputs, ToEngine, ToFrontend
+from cypris_proto.engine_messages import AdminDone, Cause, Echo, Goodbye, ToEngine, ToFrontend
 from cypris_proto.errors import StartupError
 
 SECONDS_PER_TURN = 0.004  # A flood of messages must not keep the next step from being planned.
@@ -98,9 +98,6 @@ class Frontends:
     def broadcast(self, message: ToFrontend) -> None:
         for frontend in list(self.greeted):
             self.send(frontend, message)
-
-    def fail(self, frontend: bytes, request_id: int, error: str, *, refused: bool = False) -> None:
-        self.send(frontend, Outputs([Output(request_id, [], finish="error", error=error, refused=refused)]))
 
     def conclude(self, asker: Asker, error: ChangeError | None = None) -> None:
         """Success is reported once every frontend serves the change, since the next request may reach any."""

@@ -14,22 +14,22 @@ from cypris_proto.engine_messages import Welcome
 class Greeter:
     def __init__(self, started: Started, decrees: Decrees) -> None:
         self._started, self._decrees, self._fingerprint = started, decrees, _fingerprint(started)
-        self.max_logprobs = min(started.launch.engine.max_logprobs, started.text.vocab_size)
         seed, replica = started.launch.model.seed, started.launch.replica
         self._seeds = random.Random(f"{seed} {replica}" if replica and seed is not None else seed)
 
     def welcome(self) -> Welcome:
-        launch, names, model, text, sizes, _, adapters = self._started
+        started = self._started
+        launch, sizes = started.launch, started.sizes
         return Welcome(
-            model_names=names,
+            model_names=started.names,
             model_source=launch.model.model,
-            text=text,
+            text=started.text,
             max_model_len=sizes.max_model_len,
-            max_logprobs=self.max_logprobs,
+            max_logprobs=started.max_logprobs,
             seed=self._seeds.getrandbits(63),
-            adapters=list(adapters.served.values()),
+            adapters=list(started.adapters.served.values()),
             takes_adapters=launch.engine.adapters.has_slots,
-            abilities=model.abilities,
+            abilities=started.model.abilities,
             longest_span=sizes.step_tokens,
             fingerprint=self._fingerprint,
             decrees=list(self._decrees.by_name.values()),

@@ -62,27 +62,28 @@ class Metrics(Collector):
         self._gauges = None
 
     def record_tokens(self, request: Request, count: int, now: float) -> None:
+        times = request.times
         self._generated_tokens += count
-        if request.first_token_at:
-            self._between_tokens.observe(now - request.last_token_at, count or 1)
-        elif request.part == "later" or request.earlier_output:  # Its start has been counted.
-            request.first_token_at = now
+        if times.first_token:
+            self._between_tokens.observe(now - times.last_token, count or 1)
         else:
-            request.first_token_at = now
-            self._prompt_tokens += request.prompt_len - request.virtual_tokens
-            self._cached_tokens += request.cached_tokens
-            self._restored_tokens += min(request.restored_tokens, request.cached_tokens)
-            self._first_token.observe(now - request.arrived_at)
-            self._queue_time.observe(request.admitted_at - request.arrived_at)
-            self._prefill_time.observe(now - request.admitted_at)
-        request.last_token_at = now
+            times.first_token = now
+            if request.part != "later" and not request.earlier_output:  # Else its start has been counted.
+                self._record_start(request)
+        times.last_token = now
 
     def record_finish(self, request: Request, reason: EndReason) -> None:
-        if not request.part:
-            generated, last = len(request.tokens) - request.prompt_len, request.last_token_at
-            seconds, decoding = last - request.arrived_at, last - request.first_token_at
-            ended = Ended(reason, request.prompt_len - request.virtual_tokens, generated, seconds, decoding)
-            self.record_end(ended, request.earlier_output)
+        if request.part:  # Its frontend reports the end of the whole series.
+            return
+        times = request.times
+        ended = Ended(
+            reason,
+            prompt_len=request.prompt_len - request.virtual_tokens,
+            output_len=len(request.tokens) - request.prompt_len,
+            seconds=times.last_token - times.arrived,
+            decode_seconds=times.last_token - times.first_token,
+        )
+        self.record_end(ended, request.earlier_output)
 
     def record_asked(self, asked: Asked) -> None:
         if asked.prompts > 0:
@@ -148,6 +149,15 @@ class Metrics(Collector):
                 family = HistogramMetricFamily(prefix + histogram.name, histogram.meaning, labels=labels)
                 family.add_metric(values, histogram.buckets(), histogram.sum)
                 yield family
+
+    def _record_start(self, request: Request) -> None:
+        times = request.times
+        self._prompt_tokens += request.prompt_len - request.virtual_tokens
+        self._cached_tokens += request.cached_tokens
+        self._restored_tokens += min(request.pages.restored_tokens, request.cached_tokens)
+        self._first_token.observe(times.first_token - times.arrived)
+        self._queue_time.observe(times.admitted - times.arrived)
+        self._prefill_time.observe(times.first_token - times.admitted)
 
     def _counts(self) -> Counter[str]:
         counts = Counter(prompt=self._prompt_tokens, generated=self._generated_tokens)

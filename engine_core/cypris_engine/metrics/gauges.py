@@ -35,7 +35,7 @@ class Gauges:
 
     def counts(self) -> Counter[str]:
         """Since the model was loaded."""
-        counts = Counter(preemptions=self.scheduler.preemptions, images=self.scheduler.features.encoded)
+        counts = Counter(preemptions=self.scheduler.preemptions, images=self.scheduler.image_features.encoded)
         if self.drafting:
             tally = self.drafting.tally
             counts.update(

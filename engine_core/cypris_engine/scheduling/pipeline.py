@@ -7,24 +7,25 @@ Time is counted in ticks, of one step in one stage.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from itertools import compress
 from operator import attrgetter
 
 from cypris_engine.request import Request
+from cypris_engine.scheduling.batch import Batch
 
 
 class OneStage:
     """Every request can run in every step."""
 
-    def turns(self, decoding: list[Request], granted: Sized, *, wait: bool = False) -> Iterable[Request]:
-        """The requests to offer a token to, while `granted` collects those that take it.
+    def turns(self, decoding: list[Request], batch: Batch, *, wait: bool = False) -> Iterable[Request]:
+        """The requests to offer a token to, while the batch collects those that take it.
 
         With `wait` the step has nothing else to do, and may as well wait for a token.
         """
         return () if wait else decoding
 
-    def enter(self, requests: Iterable[Request], samples: list[bool]) -> None:
+    def enter(self, batch: Batch) -> None:
         """A step was sent."""
 
     def leave(self) -> None:
@@ -41,18 +42,18 @@ class Pipeline(OneStage):
         self._now = 0  # When the step being built starts.
         self._starts: deque[int] = deque()  # Of the steps under way.
 
-    def turns(self, decoding: list[Request], granted: Sized, *, wait: bool = False) -> Iterator[Request]:
+    def turns(self, decoding: list[Request], batch: Batch, *, wait: bool = False) -> Iterator[Request]:
         for request in sorted(decoding, key=attrgetter("ready_at")):
-            if wait and not granted:
+            if wait and not batch.requests:
                 self._now = max(self._now, request.ready_at)
             # The shares of `stages` ticks in a row add up to all requests. A group's surplus joins the next group.
             share = (len(decoding) + self._now % self._stages) // self._stages
-            if request.ready_at > self._now or len(granted) >= max(1, share):
+            if request.ready_at > self._now or len(batch.requests) >= max(1, share):
                 return
             yield request
 
-    def enter(self, requests: Iterable[Request], samples: list[bool]) -> None:
-        for request in compress(requests, samples):
+    def enter(self, batch: Batch) -> None:
+        for request in compress(batch.requests, batch.step.samples):
             request.ready_at = self._now + self._stages
         self._starts.append(self._now)
         self._now += 1

@@ -16,12 +16,12 @@ class Trials:
         self._scheduler, self._announce = scheduler, announce
         self._suspects: dict[Request, None] = {}  # An ordered set, oldest first.
         self._accused: Request | None = None
-        self._recess = 0
+        self._recess = 0  # Steps that the others still get before the next trial.
 
     @property
     def in_session(self) -> bool:
         """Whether the workers are running a trial's steps."""
-        return self._accused is not None and any(self._scheduler.under_way)
+        return self._accused is not None and self._scheduler.steps_under_way > 0
 
     def add(self, request: Request) -> None:
         if request.cleared_at > len(request.tokens):
@@ -47,7 +47,7 @@ class Trials:
         if self._recess and (step := self._scheduler.schedule()):
             self._recess -= 1
             return step
-        return None if any(self._scheduler.under_way) else self._open(next(iter(self._suspects)))
+        return None if self._scheduler.steps_under_way else self._open(next(iter(self._suspects)))
 
     def _open(self, accused: Request) -> Step | None:
         del self._suspects[accused]
@@ -59,20 +59,9 @@ class Trials:
     def _schedule_alone(self, accused: Request) -> Step | None:
         """The others keep their rows, pages and adapters' slots, unless it cannot go on without them."""
         scheduler = self._scheduler
-        while not (step := _schedule_only(accused, scheduler)) and not self.in_session:
-            if not (youngest := next((each for each in reversed(scheduler.running) if each is not accused), None)):
+        while not (step := scheduler.schedule(only=accused)) and not self.in_session:
+            youngest = next((each for each in reversed(scheduler.running) if each is not accused), None)
+            if not youngest:
                 break
             scheduler.preempt(youngest)
         return step
-
-
-def _schedule_only(request: Request, scheduler: Scheduler) -> Step | None:
-    waiting, running = scheduler.waiting, scheduler.running
-    waiting.pop(request, None)
-    running.pop(request, None)
-    scheduler.waiting, scheduler.running = ({request: None}, {}) if request.row is None else ({}, {request: None})
-    step = scheduler.schedule()
-    waiting |= scheduler.waiting
-    running |= scheduler.running
-    scheduler.waiting, scheduler.running = waiting, running
-    return step

@@ -148,7 +148,7 @@ def test_metrics_tell_the_tiers_apart():
     metrics = Metrics(EngineConfig())
     metrics.watch(Gauges("model", sizes, rig.scheduler, []))
     for request in rig.requests:
-        metrics.record_tokens(request, 1, now=request.admitted_at)
+        metrics.record_tokens(request, 1, now=request.times.admitted)
     samples = samples_of(metrics)
     assert samples["prefix_cache_hits_total"].value == 40
     assert samples["gpu_prefix_cache_hit_rate"].value == 24 / 99

@@ -79,7 +79,7 @@ def serve(rig, digest, before=(1, 1, 1, 1, 1)):
     end = len(before) + rig.held[digest].features
     request = rig.add([*before, *[0] * (end - len(before)), 2], 1, images=[ImageUse(digest, [(len(before), end)])])
     rig.finish()
-    return request.cached_tokens, rig.scheduler.features.encoded
+    return request.cached_tokens, rig.scheduler.image_features.encoded
 
 
 def test_an_image_is_encoded_once_and_shares_pages_only_with_itself():
@@ -128,13 +128,13 @@ def test_a_vector_that_is_not_finite_is_an_error():
 
 def test_a_frontend_uses_only_the_images_that_it_holds():
     rig, spec = ServingRig(abilities=Abilities(images=INTERFACE)), replace(WITH_IMAGE, id=0)
-    rig.serving.hold(US, HELD[b"0"])
+    rig.serving.intake.hold_image(US, HELD[b"0"])
     rig.serving.submit(US, spec)
     rig.serving.submit(THEM, replace(spec, id=1))
-    rig.serving.release(US, b"0")
+    rig.serving.intake.release_image(US, b"0")
     rig.serving.submit(US, replace(spec, id=2))
     rig.finish()
-    rig.serving.hold(US, HELD[b"0"])
+    rig.serving.intake.hold_image(US, HELD[b"0"])
     rig.serving.drop({US}, "abort")
     rig.serving.submit(US, replace(spec, id=3))
     assert [rig.end_of(number).finish for number in range(4)] == ["length", "error", "error", "error"]

@@ -42,7 +42,7 @@ class Simulation(Rig):
 
     def _wants_step(self):
         if self._aware:
-            return self._lookahead.wants_step(*self.scheduler.under_way)
+            return self._lookahead.wants_step(self.scheduler.steps_under_way, self.scheduler.tokens_under_way)
         return len(self.under_way) <= self._stages  # As deep a queue, so that only the grouping differs.
 
     def _time(self, step):

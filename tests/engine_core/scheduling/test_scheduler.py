@@ -114,7 +114,7 @@ def test_a_few_short_prompts_pass_one_that_waits_for_pages():
     shorts = [rig.add([3, index], 1) for index in range(30)]
     for _ in range(100):
         rig.turn()
-    assert not blocked.admitted_at
+    assert not blocked.times.admitted
     assert [short.finished for short in shorts] == [index < MOST_OVERTAKERS for index in range(30)]
     rig.finish()
 
@@ -186,6 +186,6 @@ def test_the_fake_worker_notices_a_wrong_state(fault):
     one, other = rig.add([1, 2], 20), rig.add([1, 2], 20)
     rig.turn()
     pages = rig.worker.rows[one.row].pages
-    pages[1, 0] = {"shared": other.state_pages[0], "stale": RECURRENT.pages, "swapped": one.state_pages[1]}[fault]
+    pages[1, 0] = {"shared": other.pages.state[0], "stale": RECURRENT.pages, "swapped": one.pages.state[1]}[fault]
     with pytest.raises(AssertionError):
         rig.turn()

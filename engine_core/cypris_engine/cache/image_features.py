@@ -7,20 +7,20 @@ no request ever waits for room that another holds.
 from collections.abc import Iterator
 
 from cypris_engine.request import Request
-from cypris_proto.images import Image
+from cypris_proto.images import Image, ImageInterface
 from cypris_proto.worker_messages import Step
 
 
-class FeatureCache:
-    def __init__(self, room: int, budget: int) -> None:
-        """Both count features. A step computes at most the `budget`, or one image of any size."""
+class ImageFeatures:
+    def __init__(self, images: ImageInterface | None, step_tokens: int) -> None:
         self.encoded = 0  # Images, so far.
-        self._room, self._budget = room, budget
+        self._room = images.feature_room(step_tokens) if images else 0
+        self._budget = step_tokens  # A step computes at most so many features, or one image of any size.
         self._cached: dict[bytes, int] = {}  # Features by digest, least recently used first.
-        self._free = room
+        self._free = self._room
         self._spoilt: set[bytes] = set()  # Those of them that are to be computed anew before their next use.
-        self._claimed: dict[bytes, int] = {}
-        self._spent = 0
+        self._claimed: dict[bytes, int] = {}  # Those that the step being built reads.
+        self._spent = 0  # Of its budget.
 
     def reach(self, request: Request, start: int, end: int) -> int:
         """How far the step being built can take the request from `start`, with the features of all its images."""
@@ -37,6 +37,8 @@ class FeatureCache:
 
     def claim(self, request: Request, start: int, end: int, step: Step) -> None:
         """Within its `reach`."""
+        if not request.images:
+            return
         images = {image.digest: image for _, image in _images_within(request, start, end)}
         self._claimed |= {digest: image.features for digest, image in images.items()}
         for digest in self._spoilt & images.keys():
