@@ -27,6 +27,6 @@ CONFIGS = {
 def test_the_graphs_need_no_more_than_was_reserved(kind, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[kind] | {"num_hidden_layers": 3}))
     runner = LocalEngine(tmp_path, SIZES, load_format="dummy").runner
-    (planned, _), (pool, _) = scratch_bytes(runner._setup, SIZES), runner._graphs._pool_and_stream
+    (planned, _), (pool, _) = scratch_bytes(runner.setup, SIZES), runner.graphs._pool_and_stream
     taken = sum(segment["total_size"] for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] == pool)
     assert planned <= taken <= planned + ROUNDING

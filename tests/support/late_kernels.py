@@ -15,7 +15,8 @@ from triton.runtime.jit import JITFunction
 
 from cypris_kernels import cpu
 from cypris_proto.description import Sizes
-from cypris_workers.runner import runner
+from cypris_workers.runner import start
+from cypris_workers.runner.assembly import assemble_runner
 from cypris_workers.sampling.scores import LINES_AT_ONCE
 from tests.support.compile_for import compile_instead_of_launching
 from tests.support.loaded import describe, open_loader
@@ -35,7 +36,7 @@ def asked_kernels():
         mock.patch.object(JITFunction, "_do_compile", note),
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch.object(cpu, "takes", lambda tensor: False),
-        mock.patch.object(runner, "compiling_only", contextlib.nullcontext),
+        mock.patch.object(start, "compiling_only", contextlib.nullcontext),
         torch.inference_mode(),
     ):
         yield asked
@@ -46,19 +47,19 @@ def late_kernels(folder, **options):
     loader = open_loader(folder, dtype="bfloat16", device="cpu", **options)
     state_pages = describe(loader).state_pages(SIZES.page_size)
     sizes = replace(SIZES, state_pages=state_pages, drafts=5 if loader.drafter else 0)
-    own = runner.Runner(loader.allocate(), loader.setup, sizes, loader.bank, loader.drafter, loader.tower)
-    own._on_gpu = True
+    runner = assemble_runner(loader, sizes)
     with asked_kernels() as early:
-        own.compile_kernels()
+        start.compile_card_kernels(runner)
     assert "_decode" in early.values()
-    for store in own._kv_stores:
+    for store in runner.kv_stores:
         store.fill_out()
     with asked_kernels() as late:
-        for function, shape in own._every_shape():
+        for function, shape in runner.every_shape():
             function(shape)
         for lines in range(1, LINES_AT_ONCE + 1) if loader.abilities.generates else ():
-            for rows in (None, torch.zeros(lines, dtype=torch.int32)):
-                own._logits(own._hidden[:lines].clone(), rows)
+            for adapted in runner.adapters.modes:
+                rows = torch.zeros(lines, dtype=torch.int32) if adapted else None
+                runner.adapters.logits(runner.network.model, runner.network.hidden[:lines].clone(), rows)
     return sorted({late[key] for key in late.keys() - early.keys()})
 
 

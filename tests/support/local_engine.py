@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 
 import torch
@@ -18,7 +19,7 @@ from cypris_proto.adapters import Adapter, AdapterSource
 from cypris_proto.config import ParallelConfig
 from cypris_proto.description import Sizes
 from cypris_proto.engine_messages import TokenRequest
-from cypris_workers.runner.start import load_runner
+from cypris_workers.runner.start import load_runner, warm_up
 from tests.support.loaded import describe, open_loader
 from tests.support.threaded_ranks import ThreadedRanks
 
@@ -47,8 +48,8 @@ class LocalEngine:
         loader = open_loader(folder, peers, enforce_eager=not graphs, **options)
         sizes = self._schedule_for([loader], sizes)
         self.runner = load_runner(loader, sizes)
-        self.runner.warm_up()
-        self.model, self._libraries = self.runner._model, [loader.open_library()]
+        warm_up(self.runner, loader.tower)
+        self.model, self._libraries = self.runner.network.model, [loader.open_library()]
 
     def _schedule_for(self, loaders, sizes):
         """Returns the sizes, with those that the model decides."""
@@ -121,9 +122,10 @@ class RanksEngine(LocalEngine):
         loaders = [open_loader(folder, peers, **options) for peers in self._ranks.peers]
         sizes = self._schedule_for(loaders, sizes)
         self.runners = [load_runner(loader, sizes) for loader in loaders]
-        for warmed in self._ranks.start([runner.warm_up for runner in self.runners]):
+        jobs = [partial(warm_up, runner, loader.tower) for runner, loader in zip(self.runners, loaders, strict=True)]
+        for warmed in self._ranks.start(jobs):
             warmed.result()
-        self.model, self._libraries = self.runners[0]._model, [loader.open_library() for loader in loaders]
+        self.model, self._libraries = self.runners[0].network.model, [loader.open_library() for loader in loaders]
 
     def start(self, step):
         results = self._ranks.start([lambda runner=runner: runner.run(step).wait() for runner in self.runners])

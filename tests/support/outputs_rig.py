@@ -7,10 +7,12 @@ import torch
 
 from cypris_proto.config import ParallelConfig
 from cypris_proto.description import Sizes
-from cypris_proto.worker_messages import NewRow, Step
+from cypris_proto.worker_messages import NewRow, Step, StepResult
 from cypris_workers.parallel.peers import Peers
+from cypris_workers.runner.pipeline import Pipeline
 from cypris_workers.runner.state.request_rows import Rows
 from cypris_workers.runner.state.tables import Block
+from cypris_workers.sampling.logit_lines import entries_of_lines
 from cypris_workers.sampling.outputs import Outputs
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -30,7 +32,7 @@ class OutputsRig:
         self.rows, self.adapted_rows = Rows(SIZES, 1), []
         peers = peers or Peers(ParallelConfig(), 0)
         setup = SimpleNamespace(peers=peers, vocabulary=vocab, dtype=torch.float32, device=DEVICE)
-        self.outputs = Outputs(setup, self.rows, self.logits, SIZES.lines + PADDING_LINES)
+        self.outputs = Outputs(setup, self.rows, Pipeline(peers, self.rows), self.logits, SIZES.lines + PADDING_LINES)
         self._block = Block(self.rows.tables + self.outputs.tables, DEVICE)
 
     def logits(self, hidden, rows=None):
@@ -73,18 +75,21 @@ class OutputsRig:
             for position in range(end - read, end + len(own)):
                 hidden.append((position, int(tokens[row, position])))
                 lines += [(row, position - end + 1, len(hidden) - 1)] * (position >= end - 1)
-        self.outputs.note_drafts(step)
+        self.outputs.masks.note_drafts(step)
         lengths[rows] += read
-        self.outputs.masks.fill(step)
+        self.outputs.masks.fill(step, entries := entries_of_lines(step))
         line_rows, ahead, sampled = map(
             ints, zip(*lines, *[(self.rows.padding_row, 0, 0)] * PADDING_LINES, strict=True)
         )
         chained = self.outputs.needs_chains(step)
         self.outputs.sample(ints(hidden)[sampled], line_rows, chained, ahead if speculating else None, adapted)
-        pending = self.outputs.finish(step, ints(hidden))
+        pending = self.outputs.finish(step, entries, ints(hidden))
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()
-        return pending and pending.read()
+        if not pending:
+            return None
+        pending.add_to(result := StepResult([[] for _ in rows]))
+        return result
 
     def generate(self, prompts, samplings, count, drafter=None, **fields):
         """At least `count` (token, score, mu) for each. `drafter` takes a row and how many tokens that has got."""

@@ -32,14 +32,14 @@ def low_rank(outputs, inputs, rank=20):
 
 
 def random_lora(folder, rank=20):
-    model = open_loader(folder).allocate()
-    return Lora({path: low_rank(*size, rank) for path, size in adaptable(model).items()}, VOCAB)
+    whole = open_loader(folder).shard.whole
+    return Lora({path: low_rank(*whole.shapes[f"{path}.weight"], rank) for path in adaptable(whole.model)}, VOCAB)
 
 
 def keep(engine, number, weights):
     runners = engine.runners if isinstance(engine, RanksEngine) else [engine.runner]
     for runner in runners:
-        runner._bank.keep(number, weights)
+        runner.adapters.keep(number, weights)
     virtual = len(weights.embeddings) if isinstance(weights, SoftPrompt) else 0
     source = AdapterSource("soft prompt" if virtual else "lora", "adapter", "")
     return Adapter(number, source, AdapterDescription(str(number), 0, virtual))
@@ -118,11 +118,11 @@ def test_only_steps_that_need_adapters_get_them(folder):
         (Step(rows=[1, 2], counts=[3, 1]), False),
         (Step([new(0, computed=0)], rows=[0], counts=[9]), False),
     ]
-    assert [engine.runner._bank.take_in(step) for step, _ in steps] == [needed for _, needed in steps]
+    assert [engine.runner.adapters.take_in(step) for step, _ in steps] == [needed for _, needed in steps]
 
 
 def test_a_slot_holds_the_largest_adapter_and_the_host_only_what_there_is(folder):
-    bank = (engine := LocalEngine(folder, **ROOM | {"max_lora_rank": 32})).runner._bank
+    bank = (engine := LocalEngine(folder, **ROOM | {"max_lora_rank": 32})).runner.adapters
     size, rows = VOCAB + 3, TokenRows(torch.arange(VOCAB, VOCAB + 3), torch.randn(3, 64))
     largest = Lora(random_lora(folder, 32).layers, size, low_rank(64, size, 32), low_rank(size, 64, 32), rows, rows)
     host_bytes = bank.keep(1, largest)

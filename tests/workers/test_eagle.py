@@ -192,7 +192,8 @@ def test_a_head_that_does_not_fit_is_refused(keys, tensors, cause, target, tmp_p
 def test_a_target_whose_layers_cannot_be_read_is_refused(target, tmp_path):
     head = write_head(target[0], tmp_path / "head")
     with pytest.raises(StartupError, match="pipeline"):
-        open_head(head, target[0], Peers(ParallelConfig(pipeline_parallel_size=2), 0), target_options={"device": "cpu"})
+        first_stage = Peers(ParallelConfig(pipeline_parallel_size=2), 0)
+        open_loader(target[0], first_stage, device="cpu", speculative_model=str(head))
     write_tiny_model(tmp_path / "other", "olmo2")
     with pytest.raises(StartupError, match="Olmo2ForCausalLM, which runs through transformers"):
         open_head(head, tmp_path / "other")

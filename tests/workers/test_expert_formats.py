@@ -252,7 +252,7 @@ def test_drawn_experts_differ_between_ranks_and_routers_do_not(tmp_path):
     write_family(tmp_path, "gpt-oss")
     (tmp_path / "model.safetensors").unlink()
     engine = RanksEngine(tmp_path, 2, sizes=SIZES, dtype="float32", load_format="dummy")
-    first, second = (weights_of(runner._model) for runner in engine.runners)
+    first, second = (weights_of(runner.network.model) for runner in engine.runners)
     router, down = "model.layers.0.mlp.gate.weight", "model.layers.0.mlp.experts.down_proj.weight"
     assert torch.equal(first[router], second[router]) and first[down][0, 0, 0] != second[down][0, 0, 0]
     assert first[down].std((1, 2)).tolist() == pytest.approx([0.02] * 5, rel=0.1)

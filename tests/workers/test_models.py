@@ -56,8 +56,8 @@ def test_nothing_keeps_the_cache_that_the_full_one_replaces(family, tmp_path):
     model_type, settings = CASES[family]
     write_tiny_model(tmp_path, model_type, **settings)
     (engine := LocalEngine(tmp_path, graphs=False, dtype="float32")).generate(random_prompts(3), 2, SCORED)
-    replaced = StorageWeakRef(engine.runner.kv_store._words.untyped_storage())
-    engine.runner.kv_store.fill_out()
+    replaced = StorageWeakRef(engine.runner.network.kv_store._words.untyped_storage())
+    engine.runner.network.kv_store.fill_out()
     assert replaced.expired()
 
 

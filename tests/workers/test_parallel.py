@@ -15,7 +15,7 @@ from cypris_proto.worker_messages import Step
 from cypris_workers.models.families import read_family
 from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import share_of
-from cypris_workers.sampling.outputs import Outputs
+from cypris_workers.runner.pipeline import Pipeline
 from cypris_workers.whereabouts import find_main_thread
 from tests.support.loaded import describe, open_loader
 from tests.support.local_engine import SMALL, LocalEngine, RanksEngine
@@ -125,5 +125,5 @@ def test_a_rank_that_waits_for_its_last_step_to_be_fed_back_is_not_stuck_in_its_
             fed.set()
 
     threading.Thread(target=look).start()
-    Outputs.await_feeding(SimpleNamespace(_feeding={0: fed}), Step(rows=[0]))
+    Pipeline.await_feeding(SimpleNamespace(_feeding={0: fed}), Step(rows=[0]))
     assert [found.waiting for found in seen] == [True]

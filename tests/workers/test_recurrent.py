@@ -29,7 +29,7 @@ def test_requests_are_preempted_and_inherit_pages_that_held_anything(jamba):
     folder, reference = jamba
     engine = LocalEngine(folder, replace(SMALL, pages=30), dtype="float32")
     with torch.inference_mode():
-        engine.runner.kv_store.states[0].pool.fill_(torch.nan)
+        engine.runner.network.kv_store.states[0].pool.fill_(torch.nan)
     results = engine.generate(random_prompts(3, 1, 20, 70, 2), 60, SCORED)
     assert engine.scheduler.preemptions and all(len(result.scores) == len(result.tokens) - 1 for result in results)
     assert {result.finish for result in results} == {"length"}

@@ -77,9 +77,9 @@ def test_a_row_keeps_nothing_of_the_request_before(engine):
 
 
 def test_only_steps_that_sample_a_chained_row_run_the_chains(engine, monkeypatch):
-    asked, run = [], engine.runner._graphs.run
+    asked, run = [], engine.runner.graphs.run
     monkeypatch.setattr(
-        engine.runner._graphs, "run", lambda function, shape: (asked.append(shape), run(function, shape))
+        engine.runner.graphs, "run", lambda function, shape: (asked.append(shape), run(function, shape))
     )
     idle = Sampling(top_k=5, order=DEFAULT_ORDER[::-1], xtc_threshold=0.3, dry=Dry(0, 1.75, 2, 0, [1]))
     for sampling in (CHAINED[1], idle, MIXED[1]):

@@ -98,7 +98,7 @@ def test_a_drafter_reads_no_page_that_was_given_back(target):
     engine = LocalEngine(folder, **FIXED, speculative_model=str(folder))
     prompt = PROMPTS[1][:65]
     engine.generate([prompt], 1, GREEDY)
-    memory = engine.runner._drafter.kv_store.memory
+    memory = engine.runner.kv_stores[1].memory
     with torch.inference_mode():
         memory[:, :, 0] = torch.nan
     (result,) = engine.generate([prompt], 20, GREEDY)
@@ -114,7 +114,7 @@ def test_a_heads_logits_in_the_engine_are_those_of_the_reference(target, tmp_pat
         LocalEngine(folder, graphs=False, **FIXED, speculative_model=str(head)),
         ReferenceHead(head, model),
     )
-    outputs, lengths, seen = engine.runner._outputs, engine.runner._rows.lengths.device, []
+    outputs, lengths, seen = engine.runner.sampling._outputs, engine.runner.rows.lengths.device, []
 
     def guess(logits, rows, ahead, guess=outputs.guess):
         seen.append((int(lengths[rows[0]]) + 1, int(ahead[0]), logits[0].cpu().clone()))
@@ -178,7 +178,7 @@ def test_sampled_sequences_follow_the_models_distribution(target, tmp_path):
 def test_only_a_drafter_without_windows_reads_prefixes_together(family, shares, target):
     """That kernel does not compile with a window, so a card could not start."""
     engine = LocalEngine(target()[0], **EXACT, speculative_model=str(target(family)[0]))
-    shapes = [shape for _, shape in engine.runner._drafter.every_shape() if isinstance(shape, tuple)]
+    shapes = [shape for _, shape in engine.runner.drafting.every_shape() if isinstance(shape, tuple)]
     assert any(shape.has_prefixes for shape in shapes) == shares
 
 

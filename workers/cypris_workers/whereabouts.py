@@ -9,7 +9,7 @@ from pathlib import Path
 from cypris_proto.worker_messages import Whereabouts
 
 WAITING_ROOMS = ("/torch/distributed/", "/torch/cuda/", "/parallel/peers.py", "/parallel/connect.py", "/shm_queue.py")
-WAITING_CALLS = ("await_feeding", "_await_tokens")  # In files that also compute.
+WAITING_CALLS = ("await_feeding",)  # In files that also compute.
 CALLS_SHOWN = 3
 
 

@@ -40,7 +40,7 @@ from cypris_workers.parallel.connect import Rendezvous, connect
 from cypris_workers.parallel.peers import PeerError, Peers
 from cypris_workers.progress import hide_bars
 from cypris_workers.runner.runner import Runner
-from cypris_workers.runner.start import load_runner
+from cypris_workers.runner.start import load_runner, warm_up
 from cypris_workers.whereabouts import find_main_thread
 
 Order = TypeVar("Order", bound=ToWorker)
@@ -131,7 +131,7 @@ def _load(loader: RankLoader, orders: QueueReader[ToWorker], replies: Replies) -
     runner = load_runner(loader, sizes)
     replies.send(Loaded())
     _expect(WarmUp, orders)
-    runner.warm_up()
+    warm_up(runner, loader.tower)
     if loader.device.type == "cuda" or cpu.library():
         torch.set_num_threads(1)  # What is left to torch on the host is small, and its pool would spin after each.
     gc.freeze()

@@ -7,10 +7,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from cypris_kernels import invariance
-from cypris_proto.config import AdapterConfig
+from cypris_proto.config import AdapterConfig, EngineConfig
 from cypris_proto.description import Buffer, Sizes
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import Step
@@ -19,12 +18,16 @@ from cypris_workers.adapters.image import Image, Layout
 from cypris_workers.adapters.loras import LoraSlots
 from cypris_workers.adapters.soft_prompts import SoftPromptSlots
 from cypris_workers.adapters.weights import Lora, SoftPrompt
-from cypris_workers.layers.costs import Costs
 from cypris_workers.layers.switch import Switch
+from cypris_workers.loading.placement import Placement
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.models.model import Model
 from cypris_workers.parallel.peers import Peers
+from cypris_workers.runner.interfaces import Adapters
+from cypris_workers.runner.memory import Addition, captured_launches
+from cypris_workers.runner.setup import Setup
 from cypris_workers.runner.state.tables import Table
+from cypris_workers.sampling.logit_lines import widened
 
 
 @dataclass
@@ -35,17 +38,14 @@ class _Kept:
     copied: torch.cuda.Event | None = None
 
 
-class AdapterBank:
+class AdapterBank(Adapters):
     """It touches no device before `allocate`. Only `keep` may be called beside the steps."""
 
     def __init__(
         self, model: Model, config: DecoderConfig, options: AdapterConfig, peers: Peers, dtype: torch.dtype
     ) -> None:
-        self._dtype, self._device, self._vocabulary = (
-            dtype,
-            torch.device("cpu"),
-            config.vocab_size + options.extra_tokens,
-        )
+        self._dtype, self._device = dtype, torch.device("cpu")
+        self._vocabulary = config.vocab_size + options.extra_tokens
         self._switch = model.switch = Switch(extra_tokens=options.extra_tokens)
         self._kept: dict[int, _Kept] = {}
         self._loras: LoraSlots | None = None
@@ -62,13 +62,21 @@ class AdapterBank:
             self._prompts = SoftPromptSlots(count, options.max_prompt_adapter_token, width, dtype, held=peers.is_first)
         self._kinds = [kind for kind in (self._loras, self._prompts) if kind]
         self.memory = sum((kind.memory for kind in self._kinds), Buffer())
-        scratch = sum((kind.costs.scratch for kind in self._kinds), Buffer())
-        self.costs = Costs(scratch, sum(kind.costs.launches for kind in self._kinds))
-        self.tables: list[Table] = []
+        # A pass with LoRAs rounds every token's gate before its activation, which rows without one would notice.
+        self._is_always_on = bool(self._loras) and invariance.required()
+        self.modes = (True,) if self._is_always_on else (False, True)
 
-    def allocate(self, sizes: Sizes, device: torch.device) -> None:
+    def needs(self, setup: Setup, placement: Placement, engine: EngineConfig) -> Addition:
+        """Each forward graph has a twin with adapters, or is replaced by it."""
+        launches = captured_launches(setup, placement, engine, sum(kind.costs.launches for kind in self._kinds))
+        if self._is_always_on:
+            launches -= captured_launches(setup, placement, engine)
+        scratch = sum((kind.costs.scratch for kind in self._kinds), Buffer())
+        return Addition("adapters", self.memory, scratch, launches=launches)
+
+    def allocate(self, sizes: Sizes, device: torch.device) -> list[Table]:
         self._device = torch.empty(0, device=device).device  # With its index, which another thread needs.
-        self.tables = [table for kind in self._kinds for table in kind.allocate(sizes.rows + 1, device)]
+        return [table for kind in self._kinds for table in kind.allocate(sizes.rows + 1, device)]
 
     def keep(self, adapter: int, weights: Lora | SoftPrompt) -> int:
         """Returns the bytes of host memory that it takes."""
@@ -89,7 +97,6 @@ class AdapterBank:
             kept.copied.synchronize()  # The card may not have read its memory yet.
 
     def take_in(self, step: Step) -> bool:
-        """Before the step's inputs are uploaded. Returns whether it has to run with adapters."""
         for adapter, slot in step.installs:
             self._install(self._kept[adapter], slot)
         loras, prompts = self._loras, self._prompts
@@ -99,13 +106,13 @@ class AdapterBank:
                 loras.assign(new.row, None if new.virtual_tokens else own)
             if prompts:
                 prompts.assign(new, own if new.virtual_tokens else None)
-        if loras and invariance.required():  # A pass with adapters rounds every token's gate before its activation.
+        if self._is_always_on:
             return True
         return bool((prompts and prompts.are_read_by(step)) or (loras and not loras.rows.isdisjoint(step.rows)))
 
     @contextmanager
     def applied(self, rows: Tensor, positions: Tensor | None = None) -> Iterator[None]:
-        """Within it, the model applies the adapters of its lines' `rows`. A graph can hold this."""
+        """Without `positions`, soft prompts do not apply."""
         self._switch.loras = self._loras.select(rows) if self._loras else None
         if self._prompts and positions is not None:
             self._switch.soften = partial(self._prompts.soften, rows, positions)
@@ -115,15 +122,10 @@ class AdapterBank:
             self._switch.loras = self._switch.soften = None
 
     def logits(self, model: Model, stream: Tensor, rows: Tensor | None) -> Tensor:
-        """As `Model.logits`, with the extra tokens. Without `rows`, all lines are the base model's."""
         if rows is None or not self._loras:
-            return self._widened(model.logits(stream))
+            return widened(model.logits(stream), self._vocabulary)
         with self.applied(rows):
-            return self._loras.close_vocabularies(self._widened(model.logits(stream)), rows)
-
-    def _widened(self, logits: Tensor) -> Tensor:
-        missing = self._vocabulary - logits.shape[1]
-        return pad(logits, (0, missing), value=-torch.inf) if missing else logits
+            return self._loras.close_vocabularies(widened(model.logits(stream), self._vocabulary), rows)
 
     def _install(self, kept: _Kept, slot: int) -> None:
         kept.slot = slot

@@ -11,13 +11,14 @@ from torch import Tensor
 from cypris_kernels.attention.work import Ints
 from cypris_kernels.pooling import RUN_FIELDS, pool_runs
 from cypris_proto.description import Buffer, Sizes
-from cypris_proto.worker_messages import NewRow, Step
-from cypris_workers.models.model import Model
+from cypris_proto.worker_messages import NewRow, Step, StepResult
 from cypris_workers.pooling.head import HEAD
-from cypris_workers.pooling.recipe import Mode, Recipe
+from cypris_workers.pooling.recipe import Mode
+from cypris_workers.runner.interfaces import Ending
 from cypris_workers.runner.launching.buckets import step_buckets
 from cypris_workers.runner.launching.graphs import Graphs, Job
 from cypris_workers.runner.launching.transfer import download, upload
+from cypris_workers.runner.network import Network
 from cypris_workers.runner.setup import Setup
 from cypris_workers.runner.state.request_rows import Rows
 from cypris_workers.runner.state.tables import ALIGNMENT
@@ -38,28 +39,29 @@ class PendingVectors:
     lines: list[int]  # For each, in `vectors`.
     vectors: Tensor
 
-    def read(self) -> dict[int, bytes]:
-        """Once the device has finished the step."""
+    def add_to(self, result: StepResult) -> None:
         vectors = self.vectors.numpy()
-        return {entry: vectors[line].tobytes() for entry, line in zip(self.entries, self.lines, strict=True)}
+        result.vectors = {entry: vectors[line].tobytes() for entry, line in zip(self.entries, self.lines, strict=True)}
 
 
-def pooler_bytes(recipe: Recipe, hidden: int) -> tuple[Buffer, Buffer]:
+def pooler_bytes(setup: Setup) -> tuple[Buffer, Buffer]:
     """What it keeps, and its scratch. The last block takes no more than those of the forward pass."""
-    widths = recipe.widths(hidden)
+    assert setup.recipe
+    widths = setup.recipe.widths(setup.config.hidden)
     kept = Buffer(per_step_token=4, fixed=4 * widths[0], per_row=4 * widths[0], per_sampling_row=4 * widths[-1])
     return kept, Buffer(per_sampling_row=4 * 4 * max(widths))
 
 
-class Pooler:
+class Pooler(Ending):
     """Each row has a running total for each mode. Only the tokens that are read go through the last block."""
 
-    def __init__(self, model: Model, setup: Setup, sizes: Sizes, rows: Rows, hidden: Tensor, graphs: Graphs) -> None:
+    def __init__(self, network: Network, setup: Setup, sizes: Sizes, rows: Rows, graphs: Graphs) -> None:
         assert setup.recipe
         recipe, device, width = setup.recipe, setup.device, setup.config.hidden
-        self._model, self._head, self._recipe = model, model.get_submodule(HEAD), recipe
-        self._rows, self._hidden, self._graphs, self._reports = rows, hidden, graphs, not setup.peers.index
-        self._buckets = step_buckets(sizes.step_tokens, sizes.lines)[recipe.reads_one_token]
+        self._model, self._head, self._recipe = network.model, network.model.get_submodule(HEAD), recipe
+        self._rows, self._hidden, self._graphs, self._reports = rows, network.hidden, graphs, setup.reports
+        buckets = step_buckets(sizes.step_tokens, sizes.lines)
+        self._buckets = buckets.singles if recipe.reads_one_token else buckets.runs
         self._spans = np.zeros((rows.count, 2), np.int32)  # By row: the positions that are read. Empty if none are.
         self._totals = [torch.zeros(rows.count, width, dtype=torch.float32, device=device) for _ in recipe.modes]
         self._vectors = torch.zeros(sizes.lines, recipe.widths(width)[-1], dtype=torch.float32, device=device)
@@ -75,11 +77,10 @@ class Pooler:
         return [(self._pool, self._padded(size)) for size in reversed(self._buckets.sizes)]
 
     def add(self, new_rows: list[NewRow]) -> None:
-        spans = [self._span_of(new.pool.first, new.prompt_len) if new.pool else (0, 0) for new in new_rows]
-        self._spans[[new.row for new in new_rows]] = spans
+        for new in new_rows:
+            self._spans[new.row] = self._span_of(new.pool.first, new.prompt_len) if new.pool else (0, 0)
 
-    def finish(self, step: Step) -> PendingVectors | None:
-        """After the forward pass."""
+    def finish(self, step: Step, adapted: bool) -> PendingVectors | None:
         rows, counts = np.array([step.rows, step.counts], np.int32)
         (firsts, lengths), ends = self._spans[rows].T, self._rows.length_bounds[rows]
         if not len(entries := np.flatnonzero((lengths > 0) & (ends > firsts))):

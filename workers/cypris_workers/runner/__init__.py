@@ -1,1 +1,4 @@
-"""Runs steps: the rows on the device, the step inputs, graphs, sampling and scores."""
+"""Runs steps. Read `runner.py` first.
+
+`interfaces.py` has what it asks of each feature, `assembly.py` builds its parts, and `start.py` gets them ready.
+"""

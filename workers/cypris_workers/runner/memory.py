@@ -13,12 +13,12 @@ from cypris_proto.sampling import MAX_BANS, MAX_LOGIT_BIASES
 from cypris_workers.grammars.messages import mask_words
 from cypris_workers.loading.placement import Placement
 from cypris_workers.pooling.pooler import POOLING_LAUNCHES, pooler_bytes
-from cypris_workers.runner.inputs.annotations import marks_bytes
+from cypris_workers.runner.inputs.annotations import annotations_bytes
 from cypris_workers.runner.launching.buckets import step_buckets
 from cypris_workers.runner.setup import Setup
 from cypris_workers.runner.state.kv_store import state_bytes, token_bytes
 from cypris_workers.sampling.chain_tables import chain_bytes
-from cypris_workers.sampling.scores import LINES_AT_ONCE
+from cypris_workers.sampling.scores import LINES_AT_ONCE, line_bytes
 
 MIB = 2**20
 # Measured on Hopper, which has the largest context of the supported cards.
@@ -33,7 +33,7 @@ COMMUNICATOR = 384 * MIB  # NCCL's buffers. An estimate, which a real start corr
 
 
 class Addition(NamedTuple):
-    """What adapters or a drafter take."""
+    """What adapters, a drafter or a vision tower take."""
 
     name: str
     kept: Buffer = Buffer()
@@ -45,9 +45,9 @@ class Addition(NamedTuple):
 def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig, additions: list[Addition]) -> MemoryNeeds:
     config, on_gpu, vocab = setup.config, setup.device.type == "cuda", setup.vocabulary
     buffers = {"activations": forward_scratch(setup) + Buffer(per_step_token=config.hidden * setup.dtype.itemsize)}
-    if setup.peers.is_last and setup.recipe:
-        buffers["pooling"] = sum(pooler_bytes(setup.recipe, config.hidden), Buffer())
-    if setup.peers.is_last and config.generates:
+    if setup.pools:
+        buffers["pooling"] = sum(pooler_bytes(setup), Buffer())
+    if setup.samples:
         # The logits and a grammar's mask; then the penalties' counts, the biases and the chains.
         tables = 4 * vocab + 8 * MAX_LOGIT_BIASES + chain_bytes(vocab)
         kept = Buffer(per_sampling_row=vocab * setup.dtype.itemsize + 4 * mask_words(vocab), per_row=tables)
@@ -57,7 +57,7 @@ def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig, addit
         per_position=config.angle_bytes,
         per_row_position=4 + -(-len(setup.grouping.groups) // 4),  # The token; an entry per page of 16 or more.
     )
-    buffers["request rows"] += marks_bytes(config)
+    buffers["request rows"] += annotations_bytes(config)
     buffers |= {addition.name: addition.kept for addition in additions if addition.kept != Buffer()}
     if setup.graphs:
         launches = captured_launches(setup, placement, engine) + sum(addition.launches for addition in additions)
@@ -79,9 +79,9 @@ def memory_needs(setup: Setup, placement: Placement, engine: EngineConfig, addit
 def scratch_bytes(setup: Setup, sizes: Sizes) -> tuple[int, int]:
     """What the graphs need while they run, and what the rest of a step does."""
     replayed, rest = forward_scratch(setup), Buffer(TABLE_CHANGES)
-    if setup.peers.is_last and setup.recipe:
-        replayed += pooler_bytes(setup.recipe, setup.config.hidden)[1]
-    if setup.peers.is_last and setup.config.generates:
+    if setup.pools:
+        replayed += pooler_bytes(setup)[1]
+    if setup.samples:
         replayed, rest = replayed + _sampling_scratch(setup), rest + _scoring_scratch(setup) + _mask_scratch(setup)
     chosen = sizes.step_tokens, sizes.rows, sizes.max_model_len, sizes.drafts
     inside, outside = replayed.size(*chosen), rest.size(*chosen)
@@ -91,7 +91,7 @@ def scratch_bytes(setup: Setup, sizes: Sizes) -> tuple[int, int]:
 def captured_launches(setup: Setup, placement: Placement, engine: EngineConfig, more: int = 0) -> int:
     """Over all forward graphs, with `more` in each. Off Hopper, a large packed product takes several a piece."""
     tokens = engine.step_tokens("cuda", setup.config.least_step_tokens)
-    exchanges, half = 2 * (setup.peers.width > 1), setup.dtype.itemsize == 2
+    exchanges, half = 2 * ((setup.peers.width > 1) + setup.peers.gathered_terms), setup.dtype.itemsize == 2
     others = (LAUNCHES_BESIDE_PRODUCTS + exchanges) * len(setup.share.layers) + setup.costs.launches + more
     others += POOLING_LAUNCHES if setup.recipe else 0
     launches = sum(
@@ -109,8 +109,9 @@ def forward_scratch(setup: Setup) -> Buffer:
     heads, element = setup.heads, setup.dtype.itemsize
     neurons = len(setup.share.part_of(setup.config.mlp_width))
     widest_block = max(3 * neurons, (3 * heads.query + 2 * heads.kv) * heads.size)
+    streams = 5 + setup.peers.gathered_terms
     return setup.costs.scratch + Buffer(
-        WORKSPACE + UNPACKED_AT_ONCE * element, per_step_token=element * (5 * setup.config.hidden + widest_block)
+        WORKSPACE + UNPACKED_AT_ONCE * element, per_step_token=element * (streams * setup.config.hidden + widest_block)
     )
 
 
@@ -126,5 +127,5 @@ def _mask_scratch(setup: Setup) -> Buffer:
 
 def _scoring_scratch(setup: Setup) -> Buffer:
     """The last block and the head run again for prompts' scores, on a few lines at a time."""
-    line = setup.vocabulary * (3 * setup.dtype.itemsize + 8) + forward_scratch(setup).per_step_token
+    line = line_bytes(setup.vocabulary, setup.dtype) + forward_scratch(setup).per_step_token
     return Buffer(LINES_AT_ONCE * line)

@@ -31,6 +31,19 @@ class Setup:
     recipe: Recipe | None = None  # If it pools.
 
     @property
+    def samples(self) -> bool:
+        return self.peers.is_last and self.config.generates
+
+    @property
+    def pools(self) -> bool:
+        return self.peers.is_last and self.recipe is not None
+
+    @property
+    def reports(self) -> bool:
+        """Whether this is the sampling rank, whose results count."""
+        return self.peers.is_last and not self.peers.index
+
+    @property
     def vocabulary(self) -> int:
         """The width of a line of logits."""
         return self.config.vocab_size + self.extra_tokens

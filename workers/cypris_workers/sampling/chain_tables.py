@@ -56,7 +56,8 @@ class ChainTables:
         self._ban_targets = Table((rows, MAX_BANS, TARGET_FIELDS.value))
         self._ban_conditions = Table((rows, MAX_BAN_CONTEXT, CONDITION_FIELDS.value))
         self.line_masks = Table((lines, self._masks.shape[1]))  # Grammars'.
-        self.tables: list[Table] = list(vars(self).values())  # In the order of `Chains`.
+        self.tables = [self._links, self._seeds, self._mus, self._starts, self._masks, self._breakers]
+        self.tables += [self._ban_targets, self._ban_conditions, self.line_masks]  # All in the order of `Chains`.
         self._chained: set[int] = set()
         self._mirostatic: set[int] = set()
 

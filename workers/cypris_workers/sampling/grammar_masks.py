@@ -15,7 +15,6 @@ from cypris_workers.grammars.pool import MatcherPool
 from cypris_workers.runner.launching.transfer import download, to_device
 from cypris_workers.runner.state.request_rows import Rows
 from cypris_workers.runner.state.tables import Table
-from cypris_workers.sampling.logit_lines import entries_of_lines
 
 ALL_BANNED = "the grammar and the request's bans leave no token to pick"
 
@@ -43,7 +42,7 @@ class _Awaited(NamedTuple):
         return [token for token in self.arrival.wait()[self.own].tolist() if token != REJECTED]
 
 
-class Masks:
+class GrammarMasks:
     """They are links of the rows' chains, so sampling needs no kernel or graph of its own for them."""
 
     def __init__(self, matchers: MatcherPool, rows: Rows, banned: Table) -> None:
@@ -78,12 +77,12 @@ class Masks:
             arrival, end = _Arrival(download(tokens[rows, lengths.gather(0, rows) + offsets]), tokens.is_cuda), 0
             self._drafts = {row: _Awaited(arrival, slice(end, end := end + n)) for row, n in counts.items() if n}
 
-    def fill(self, step: Step) -> None:
+    def fill(self, step: Step, entries: list[int]) -> None:
         """Between queueing the forward pass and the sampling. It waits only for the tokens of its own rows."""
         if not self._grammars or self._grammars.keys().isdisjoint(step.rows):
             return
         by_text: dict[str, dict[int, list[int]]] = {}
-        for line, entry in enumerate(entries_of_lines(step)):
+        for line, entry in enumerate(entries):
             if grammar := self._grammars.get(row := step.rows[entry]):
                 by_text.setdefault(grammar.text_key, {}).setdefault(row, []).append(line)
         self._faults = {}

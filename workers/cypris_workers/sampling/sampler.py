@@ -27,7 +27,7 @@ class _Common:
         self._scaling = Table((rows, 4), np.float32, (*NO_PENALTIES, 1.0))
         self._truncation = Table((rows, 3), np.float32, NO_TRUNCATION)
         self._seeds = Table((rows,), np.int64, GREEDY)
-        self.tables: list[Table] = list(vars(self).values())
+        self.tables = [self._scaling, self._truncation, self._seeds]
 
     def write(self, row: int, sampling: Sampling, *, chained: bool = False) -> None:
         greedy, truncation = sampling.temperature == 0, (sampling.top_k, sampling.top_p, sampling.min_p)
@@ -53,7 +53,7 @@ class Sampler:
         self._seen = Table((rows.count, vocab_size))  # Kept true only for rows with penalties.
         self._common, self._guessing = _Common(rows.count), _Common(rows.count)
         self.chains = ChainTables(rows.count, lines, vocab_size)
-        self.tables = [table for table in vars(self).values() if isinstance(table, Table)]
+        self.tables = [self._bias_counts, self._bias_tokens, self._bias_amounts, self._seen]
         self.tables += self._common.tables + self._guessing.tables + self.chains.tables
 
     def add(self, new_rows: list[NewRow]) -> None:

@@ -24,11 +24,11 @@ class DraftModel(NetworkDrafter):
         size, length = draft.placement.device_bytes, min(longest_length, draft.config.rotary.default_length)
         description = DrafterDescription("draft_model", size / target.weight_bytes, length)
         super().__init__(description, draft, size, draft.setup, target.setup)
-        self._draft, self.is_capturable = draft, draft.model.is_capturable
+        self._loader, self.is_capturable = draft, draft.model.is_capturable
 
     def check_text(self, text: TextInterface) -> None:
         try:
-            definition = self._draft.text().tokenizer.definition
+            definition = self._loader.text().tokenizer.definition
         except StartupError as error:
             log.warning("Taking the draft model's tokens to be the model's, because %s.", error)
             return
@@ -40,8 +40,9 @@ class DraftModel(NetworkDrafter):
                 f"it has another tokenizer than the model: only {same:,} of its {len(own):,} tokens have the same id"
             )
 
-    def _inputs_for(self, hidden: Tensor) -> tuple[Tensor, Tokens]:
-        return self._inputs.advance(len(hidden))
+    def _inputs_for(self, count: int) -> tuple[Tensor, Tokens]:
+        token_ids, tokens = self._network.inputs.advance(count)
+        return token_ids.clamp_(max=self._config.vocab_size - 1), tokens  # The model or an adapter may have more.
 
 
 def _tokens(definition: bytes) -> set[tuple[str, int]]:

@@ -1,15 +1,13 @@
-"""What the loader and the runner ask of a drafter."""
+"""What the loader asks of a drafter, and what all drafters do in a step."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from torch import Tensor
-
-from cypris_kernels.paged import Tokens
 from cypris_proto.config import EngineConfig
 from cypris_proto.description import DrafterDescription, Sizes, TextInterface
 from cypris_proto.worker_messages import Step
-from cypris_workers.runner.launching.graphs import Graphs, Job
+from cypris_workers.runner.interfaces import Drafting
+from cypris_workers.runner.launching.graphs import Graphs
 from cypris_workers.runner.memory import Addition
 from cypris_workers.runner.state.kv_store import KVStore
 from cypris_workers.runner.state.request_rows import Rows
@@ -28,35 +26,33 @@ class Host(NamedTuple):
     graphs: Graphs
 
 
-class Drafter(ABC):
+class Drafter(Drafting, ABC):
     """It touches no device before `allocate`."""
 
     description: DrafterDescription
     is_capturable = True
-    kv_store: KVStore | None = None  # Once allocated, if it has a cache.
-    taps: tuple[int, ...] = ()  # Layers of the model whose inputs it needs.
+    _host: Host  # Once allocated.
 
     def needs(self, engine: EngineConfig) -> Addition:
         return Addition("drafter")
 
-    def check_text(self, text: TextInterface) -> None:  # noqa: B027
+    def check_text(self, text: TextInterface) -> None:
         """Raises if its tokens are not the model's."""
 
     @abstractmethod
-    def allocate(self, host: Host) -> None: ...
+    def allocate(self, host: Host) -> list[KVStore]:
+        """Returns its KV store, if it has one."""
 
-    def fill(self) -> None:  # noqa: B027
+    def fill(self) -> None:
         """Reads its weights, beside the compiling."""
 
-    def finish(self) -> None:  # noqa: B027
+    def finish(self) -> None:
         """After `fill`."""
 
-    @abstractmethod
-    def every_shape(self) -> list[Job]: ...
+    def take_in(self, step: Step) -> None:
+        self._draft(step)
+        self._host.outputs.masks.note_drafts(step)
 
     @abstractmethod
-    def draft(self, step: Step) -> None:
-        """Queue the writing of the step's drafts behind the rows' known tokens. It moves no row's length."""
-
-    def keep(self, tapped: Tensor, tokens: Tokens) -> None:  # noqa: B027
-        """After each pass of the model, in its graph. `tapped` is [tokens, taps * hidden]."""
+    def _draft(self, step: Step) -> None:
+        """Its first pass, if it makes one, carries the changes to the rows' tables."""

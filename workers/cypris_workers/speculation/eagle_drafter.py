@@ -3,6 +3,8 @@
 So features follow their tokens through the prefix cache and the swap space. They take the room of a few more layers.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from torch import Tensor
@@ -11,6 +13,7 @@ from cypris_kernels.paged import Tokens
 from cypris_kernels.paged_lines import read_lines, write_lines
 from cypris_proto.config import EngineConfig, ParallelConfig
 from cypris_proto.description import Buffer, DrafterDescription
+from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.costs import Costs
 from cypris_workers.loading.shard import Shard
 from cypris_workers.parallel.peers import Peers
@@ -36,20 +39,24 @@ class EagleDrafter(NetworkDrafter):
         )
         description = DrafterDescription("eagle3", head.weight_bytes / target.weight_bytes / 2, longest_length)
         super().__init__(description, head, head.weight_bytes, own, setup)
-        self._head, self.taps = head.head, head.taps
+        self._head, self._taps = head.head, head.taps
 
     def needs(self, engine: EngineConfig) -> Addition:
         """The taps live through the whole pass of the model. Fusing them then takes the room of its blocks."""
         needs, target = super().needs(engine), self._target
-        taps = Buffer(per_step_token=len(self.taps) * target.config.hidden * target.dtype.itemsize)
+        taps = Buffer(per_step_token=len(self._taps) * target.config.hidden * target.dtype.itemsize)
         return needs._replace(scratch=needs.scratch + taps)
 
-    def keep(self, tapped: Tensor, tokens: Tokens) -> None:
-        write_lines(self._head.fuse(tapped), *self._features(), tokens)
+    @contextmanager
+    def tapping(self, batch: Batch) -> Iterator[Batch]:
+        tapped = self._network.hidden.new_empty(len(batch.token_ids), len(self._taps), self._target.config.hidden)
+        yield replace(batch, taps=tuple((layer, tapped[:, index]) for index, layer in enumerate(self._taps)))
+        write_lines(self._head.fuse(tapped.flatten(1)), *self._features(), batch.tokens)
 
-    def _inputs_for(self, hidden: Tensor) -> tuple[Tensor, Tokens]:
-        token_ids, following = self._inputs.advance(len(hidden), earliest=1)
-        read_lines(hidden, *self._features(), tokens := Tokens(following.rows, following.positions - 1))
+    def _inputs_for(self, count: int) -> tuple[Tensor, Tokens]:
+        token_ids, following = self._network.inputs.advance(count, earliest=1)
+        tokens = Tokens(following.rows, following.positions - 1)
+        read_lines(self._network.hidden[:count], *self._features(), tokens)
         return token_ids, tokens
 
     def _logits(self, stream: Tensor, rows: Tensor, ahead: Tensor) -> Tensor:
@@ -59,6 +66,5 @@ class EagleDrafter(NetworkDrafter):
 
     def _features(self) -> tuple[Tensor, Tensor]:
         """Their store, and its page table."""
-        assert self.kv_store
-        rows, pieces = self._host.rows, self.kv_store.memory[1:].flatten(0, 1)
+        rows, pieces = self._host.rows, self._network.kv_store.memory[1:].flatten(0, 1)
         return pieces.view(*pieces.shape[:2], rows.page_size, -1), rows.page_tables.device[self._group]

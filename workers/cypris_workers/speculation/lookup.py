@@ -10,6 +10,7 @@ from cypris_proto.worker_messages import Step
 from cypris_workers.runner.launching.buckets import doubling
 from cypris_workers.runner.launching.graphs import Job
 from cypris_workers.runner.launching.transfer import upload
+from cypris_workers.runner.state.kv_store import KVStore
 from cypris_workers.speculation.drafter import Drafter, Host
 
 
@@ -18,14 +19,15 @@ class Lookup(Drafter):
         self.description = DrafterDescription("ngram", longest_length=longest_length)
         self._settings = options.ngram_prompt_lookup_min, options.ngram_prompt_lookup_max, options.drafts
 
-    def allocate(self, host: Host) -> None:
+    def allocate(self, host: Host) -> list[KVStore]:
         self._host, self._buckets = host, doubling(min(host.sizes.rows, host.sizes.lines))
         self._wanted = torch.zeros(2, self._buckets.sizes[-1], dtype=torch.int32, device=host.block.device)
+        return []
 
     def every_shape(self) -> list[Job]:
         return [(self._look_up, lines) for lines in self._buckets.sizes]
 
-    def draft(self, step: Step) -> None:
+    def _draft(self, step: Step) -> None:
         if lines := len(step.drafts):
             wanted = np.zeros(self._wanted.shape, np.int32)
             wanted[:, :lines] = step.rows, step.drafts

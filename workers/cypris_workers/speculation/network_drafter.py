@@ -8,23 +8,22 @@ from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from cypris_kernels.paged import Tokens
 from cypris_proto.config import MOST_DRAFTS, EngineConfig
 from cypris_proto.description import Buffer, DrafterDescription, widest_group
 from cypris_proto.worker_messages import Step
-from cypris_workers.layers.batch import Batch
 from cypris_workers.models.model import Model
 from cypris_workers.runner.inputs.layout import Layout
-from cypris_workers.runner.inputs.step_inputs import ForwardShape, StepInputs
-from cypris_workers.runner.launching.buckets import doubling
+from cypris_workers.runner.inputs.step_inputs import ForwardShape
+from cypris_workers.runner.launching.buckets import PassBuckets, doubling
 from cypris_workers.runner.launching.graphs import Job
 from cypris_workers.runner.memory import Addition, forward_scratch
+from cypris_workers.runner.network import Network
 from cypris_workers.runner.setup import Setup
 from cypris_workers.runner.state.kv_store import KVStore, token_bytes
+from cypris_workers.sampling.logit_lines import widened
 from cypris_workers.speculation.drafter import Drafter, Host
 
 LAUNCHES_PER_LAYER = 16  # With room for packed products.
@@ -62,17 +61,13 @@ class NetworkDrafter(Drafter):
             launches=graphs * (LAUNCHES_PER_LAYER * len(config.windows) + self._setup.costs.launches),
         )
 
-    def allocate(self, host: Host) -> None:
-        setup, sizes, self._host = self._setup, host.sizes, host
+    def allocate(self, host: Host) -> list[KVStore]:
+        sizes, self._host = host.sizes, host
+        buckets = PassBuckets(doubling(sizes.step_tokens, FEWEST_RUN_TOKENS), doubling(sizes.lines))
         length = min(sizes.max_model_len, self.description.longest_length)
-        self._model = self._weights.allocate()
-        self._model.prepare(length, setup.device, setup.dtype)
-        self._angles = self._config.angle_tables(length, setup.device)
-        self.kv_store = KVStore(setup, sizes, host.rows.page_tables.device)
-        self._inputs = StepInputs(sizes, setup.heads, setup.grouping, host.rows, host.block)
-        self._hidden = torch.zeros(sizes.step_tokens, setup.config.hidden, dtype=setup.dtype, device=setup.device)
-        self._run_buckets, self._single_buckets = doubling(sizes.step_tokens, FEWEST_RUN_TOKENS), doubling(sizes.lines)
+        self._network = Network(self._weights.allocate(), self._setup, sizes, host.rows, host.block, buckets, length)
         self._guess_buckets = doubling(max(1, min(sizes.rows, sizes.lines // 2)))
+        return [self._network.kv_store]
 
     def fill(self) -> None:
         self._weights.fill()
@@ -82,10 +77,9 @@ class NetworkDrafter(Drafter):
 
     def every_shape(self) -> list[Job]:
         guesses: list[Job] = [(self._guess, lines) for lines in self._guess_buckets.sizes]
-        shapes = self._inputs.every_shape(self._run_buckets, self._single_buckets)
-        return guesses + [(self._forward, shape) for shape in shapes]
+        return guesses + [(self._forward, shape) for shape in self._network.every_shape()]
 
-    def draft(self, step: Step) -> None:
+    def _draft(self, step: Step) -> None:
         if not step.catch_up:
             return
         rows, behind, counts = np.array(step.catch_up, np.int32).T
@@ -101,29 +95,22 @@ class NetworkDrafter(Drafter):
             self._run(Layout(rows[more], ones, known[more] + ahead, ones > 0, firsts=ahead * ones, ahead=ahead))
 
     @abstractmethod
-    def _inputs_for(self, hidden: Tensor) -> tuple[Tensor, Tokens]:
-        """The ids and places of a pass's tokens. It may fill `hidden`, which has a line for each."""
+    def _inputs_for(self, count: int) -> tuple[Tensor, Tokens]:
+        """The ids and places of a pass's tokens. It may fill their lines of the network's `hidden`."""
 
     def _run(self, layout: Layout) -> None:
-        shape, graphs = self._inputs.upload(layout), self._host.graphs
-        buckets = self._run_buckets if shape.has_runs else self._single_buckets
-        graphs.run(self._forward, shape._replace(tokens=buckets.pad(shape.tokens, self._setup.device)))
+        network, graphs = self._network, self._host.graphs
+        graphs.run(self._forward, network.padded(network.inputs.upload(layout)))
         if lines := int(layout.samples.sum()):
             graphs.run(self._guess, self._guess_buckets.pad(lines, self._setup.device))
 
     def _forward(self, shape: ForwardShape) -> None:
-        assert self.kv_store
-        token_ids, tokens = self._inputs_for(hidden := self._hidden[: shape.tokens])
-        token_ids.clamp_(max=self._config.vocab_size - 1)  # The model or an adapter may have more.
-        batch = Batch(token_ids, tokens, self._inputs.work(shape), self.kv_store.caches, self._angles, {}, None)
-        self._model.forward(batch, hidden)
+        self._network.forward(self._network.batch(shape, *self._inputs_for(shape.tokens)))
 
     def _guess(self, lines: int) -> None:
-        rows, last_tokens, ahead = self._inputs.samples(lines)
-        logits = self._logits(self._hidden[last_tokens], rows, ahead)[:, : self._target.config.vocab_size]
-        if missing := self._host.vocabulary - logits.shape[1]:
-            logits = pad(logits, (0, missing), value=-torch.inf)
-        self._host.outputs.guess(logits.contiguous(), rows, ahead)
+        rows, last_tokens, ahead = self._network.inputs.samples(lines)
+        logits = self._logits(self._network.hidden[last_tokens], rows, ahead)[:, : self._target.config.vocab_size]
+        self._host.outputs.guess(widened(logits, self._host.vocabulary), rows, ahead)
 
     def _logits(self, stream: Tensor, rows: Tensor, ahead: Tensor) -> Tensor:
-        return self._model.logits(stream)
+        return self._network.model.logits(stream)

@@ -25,12 +25,12 @@ def features_bytes(interface: ImageInterface, setup: Setup) -> Buffer:
     return Buffer((1 + fixed) * line, per_step_token=(interface.feature_room(1) - fixed + 2) * line)
 
 
-class Features:
+class ImageFeatures:
     """An image takes any lines that are free, so what the core counts as room is room."""
 
     def __init__(self, tower: Tower, setup: Setup, sizes: Sizes) -> None:
         room = tower.interface.feature_room(sizes.step_tokens)
-        self.tower, self._device = tower, setup.device
+        self._tower, self._device = tower, setup.device
         self._lines = torch.zeros(1 + room, setup.config.hidden, dtype=setup.dtype, device=setup.device)
         self._free: Ints = np.arange(1, 1 + room, dtype=np.int32)
         self.lines_of: dict[bytes, Ints] = {}  # By digest.
@@ -48,7 +48,7 @@ class Features:
     def _encode(self, image: Image) -> Tensor:
         """A failure gives NaN, which ends the requests that have the image, on whichever rank samples."""
         try:
-            features = self.tower.encode({name: self._tensor(array) for name, array in image.arrays.items()})
+            features = self._tower.encode({name: self._tensor(array) for name, array in image.arrays.items()})
             if (shape := tuple(features.shape)) != (image.features, self._lines.shape[1]):
                 raise ValueError(f"its features have the shape {shape}, and its prompt has places for {image.features}")
         except Exception as error:  # The arrays can make a tower raise anything.

@@ -6,8 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cypris_kernels.attention.work import Ints
-from cypris_proto.worker_messages import Step
-from cypris_workers.runner.state.request_rows import Rows
 
 
 class Layout(NamedTuple):
@@ -23,10 +21,3 @@ class Layout(NamedTuple):
     # A few tokens at the end of a long context are faster as single ones, whose attention is split over the card.
     as_singles: bool = False
     verifies: bool = False  # All tokens' logits are needed, and each is one more draft ahead than the last.
-
-
-def layout_of(step: Step, table: Rows) -> Layout:
-    """For the model itself, once the table has taken in the step."""
-    rows, counts = np.array([step.rows, step.counts], np.int32)
-    verifies, lengths, samples = bool(step.drafts), table.length_bounds[rows], np.array(step.samples)
-    return Layout(rows, counts, lengths, samples, 1 if verifies else counts, as_singles=verifies, verifies=verifies)

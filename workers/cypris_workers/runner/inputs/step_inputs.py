@@ -15,7 +15,6 @@ from cypris_kernels.paged import Tokens
 from cypris_proto.description import Sizes
 from cypris_workers.runner.inputs.layout import Layout
 from cypris_workers.runner.inputs.shared_prefixes import shared_prefixes
-from cypris_workers.runner.launching.buckets import Buckets
 from cypris_workers.runner.launching.transfer import to_device, upload
 from cypris_workers.runner.state.layer_groups import Grouping
 from cypris_workers.runner.state.request_rows import Rows
@@ -55,9 +54,9 @@ class StepInputs:
     def __init__(self, sizes: Sizes, heads: Heads, grouping: Grouping, rows: Rows, block: Block) -> None:
         self._rows, self._block, self._planner = rows, block, (planner := WorkPlanner(heads))
         self._widest_window = max(group.window or sizes.max_model_len for group in grouping.groups)
-        self._shares_prefixes = grouping.shares_prefixes and planner.splits_contexts
+        self.shares_prefixes = grouping.shares_prefixes
         self._is_recurrent = bool(grouping.recurrent)
-        self.most_sequences = sequences = sizes.lines
+        self._most_sequences = sequences = sizes.lines
         shapes: _Fields[tuple[int, ...]] = _Fields(
             changed_places=(2 * CARRIED_CHANGES,),
             changed_words=(CARRIED_CHANGES,),
@@ -89,14 +88,6 @@ class StepInputs:
         self._all_padding = self._host_buffer.copy()
         self._arrivals = torch.zeros(planner.most_slots(sequences), heads.groups, dtype=torch.int32, device=device)
         upload(self._host_buffer, self._device_buffer)
-
-    def every_shape(self, run_buckets: Buckets, single_buckets: Buckets) -> list[ForwardShape]:
-        return [
-            ForwardShape(size, has_runs, has_prefixes)
-            for has_runs, buckets in ((True, run_buckets), (False, single_buckets))
-            for size in reversed(buckets.sizes)
-            for has_prefixes in sorted({False, self._shares_prefixes})
-        ]
 
     def upload(self, layout: Layout) -> ForwardShape:
         """Call after all tables have taken in the step. Returns the shape before padding."""
@@ -140,7 +131,7 @@ class StepInputs:
         return self._rows.tokens.device[token_rows, positions], Tokens(token_rows, positions)
 
     def work(self, shape: ForwardShape) -> Work:
-        fields, planner, sequences = self._device, self._planner, min(shape.tokens, self.most_sequences)
+        fields, planner, sequences = self._device, self._planner, min(shape.tokens, self._most_sequences)
         shared = SharedWork(fields.shared_items[: planner.most_shared_items(sequences)], fields.shared_members)
         return Work(
             decode=fields.decode_items[: planner.most_decode_items(sequences)],
@@ -187,7 +178,7 @@ class StepInputs:
     def _plan_singles(self, tokens: Ints, rows: Ints, lengths: Ints) -> bool:
         """Returns whether any of them read a prefix together."""
         prefixes = []
-        if self._shares_prefixes:
+        if self.shares_prefixes:
             table = self._rows.host_page_tables[0]
             prefixes = shared_prefixes(table, self._rows.page_size, rows, lengths, self._planner.alignment)
         plan = self._planner.plan_singles(tokens, rows, np.minimum(lengths, self._widest_window), prefixes)

@@ -1,6 +1,7 @@
 """The few sizes that steps are padded to on a GPU, so that each has a graph."""
 
 from bisect import bisect_left
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +25,10 @@ def doubling(largest: int, smallest: int = 1) -> Buckets:
     return Buckets(largest, smallest, grain=largest)
 
 
-def step_buckets(step_tokens: int, lines: int) -> tuple[Buckets, Buckets]:
-    """For the tokens of a step in which some row has several, and for its single tokens or lines of logits."""
-    return Buckets(step_tokens, smallest=16, grain=32), Buckets(lines)
+class PassBuckets(NamedTuple):
+    runs: Buckets  # For the tokens of a pass in which some row has several.
+    singles: Buckets  # For those of any other, and for lines of logits.
+
+
+def step_buckets(step_tokens: int, lines: int) -> PassBuckets:
+    return PassBuckets(Buckets(step_tokens, smallest=16, grain=32), Buckets(lines))

@@ -49,7 +49,8 @@ class KVStore:
         self._allocate(self._sizes.pages)
 
     def swap(self, swaps: list[tuple[int, int, int]]) -> None:
-        swap_pages(self._words, self._swap_space, to_device(np.array(swaps, np.int32), self._setup.device))
+        if swaps:
+            swap_pages(self._words, self._swap_space, to_device(np.array(swaps, np.int32), self._setup.device))
 
     def _allocate(self, pages: int) -> None:
         setup, grouping = self._setup, self._setup.grouping

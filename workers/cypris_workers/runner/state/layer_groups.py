@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cypris_kernels import invariance
 from cypris_proto.description import LayerGroup, widest_group
 from cypris_workers.models.config import DecoderConfig
 
@@ -26,8 +27,8 @@ class Grouping(NamedTuple):
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether rows can have all the pages of a prefix in common, and read all of them."""
-        return self.groups == [LayerGroup()] and not self.has_own_windows
+        """Whether single tokens read a common prefix together. That takes all of its pages, and reorders their sums."""
+        return self.groups == [LayerGroup()] and not self.has_own_windows and not invariance.required()
 
 
 def group_layers(config: DecoderConfig, stages: list[range], stage: int) -> Grouping:

@@ -4,6 +4,7 @@ import numpy as np
 
 from cypris_proto.description import Sizes
 from cypris_proto.worker_messages import Step
+from cypris_workers.runner.inputs.layout import Layout
 from cypris_workers.runner.state.tables import Table
 
 
@@ -22,8 +23,8 @@ class Rows:
         # The least that the last queued step computes up to. It is exact unless drafts were under way before it.
         self.length_bounds = np.zeros(self.count, np.int32)
 
-    def apply(self, step: Step) -> None:
-        """Take in the step's differences."""
+    def apply(self, step: Step) -> Layout:
+        """Take in the step's differences. Returns the tokens that the model is to compute."""
         for new in step.new_rows:
             self.tokens.write(new.row, np.frombuffer(new.tokens, np.int32))
             self.lengths.write(new.row, new.computed)
@@ -33,6 +34,8 @@ class Rows:
             index = np.ravel_multi_index(where, self.page_tables.shape)
             self.host_page_tables.flat[index] = pages
             self.page_tables.scatter(index, pages)
-        if step.least_lengths:
-            self.length_bounds[step.rows] = step.least_lengths
-        self.length_bounds[step.rows] += np.array(step.counts, np.int32)
+        rows, counts = np.array(step.rows, np.int32), np.array(step.counts, np.int32)
+        before = np.array(step.least_lengths, np.int32) if step.least_lengths else self.length_bounds[rows]
+        self.length_bounds[rows] = lengths = before + counts
+        verifies, samples = bool(step.drafts), np.array(step.samples, np.bool_)
+        return Layout(rows, counts, lengths, samples, 1 if verifies else counts, as_singles=verifies, verifies=verifies)

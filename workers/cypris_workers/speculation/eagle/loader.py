@@ -48,8 +48,6 @@ class HeadLoader:
                 f"an EAGLE-3 head cannot read the layers of {target.architecture}, which runs through transformers: "
                 "use a draft model or n-gram lookup"
             )
-        if len(list(target_model.get_submodule("model.layers").children())) < len(target.windows):
-            raise StartupError("an EAGLE-3 head reads layers throughout the model, so it cannot serve a pipeline")
         self._options, self._device = options, device
         # Without its files, as in a plan, the config must do.
         folder = checkpoint if isinstance(checkpoint, Folder) and options.load_format != "dummy" else None
