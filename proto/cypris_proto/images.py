@@ -5,7 +5,6 @@ from typing import Any, Literal
 from msgspec import Struct
 
 ArrayType = Literal["float32", "float16", "bfloat16", "int64", "bool"]
-ITEM_BYTES: dict[ArrayType, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "bool": 1}
 
 
 class Array(Struct, frozen=True):

@@ -131,7 +131,7 @@ class Child:
         status = self.wait(STOP_SECONDS)
         if status < 0:
             hint = " (did the machine run out of memory?)" if status == -signal.SIGKILL else ""
-            return f"the {self.name} was killed by {signal.Signals(-status).name}{hint}"
+            return f"the {self.name} was killed by {_signal_name(-status)}{hint}"
         return f"the {self.name} exited with status {status}"
 
     def disown(self) -> None:
@@ -141,6 +141,11 @@ class Child:
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
         self._process.send_signal(signal.SIGCONT)  # A stopped process would not act on it.
+
+
+def _signal_name(number: int) -> str:
+    """Most real-time signals have only a number."""
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
 def stop_children(children: list[Child], seconds: float = STOP_SECONDS) -> None:
@@ -191,7 +196,7 @@ class Parent:
         """Before an exit that no restart is to follow."""
         self.last_words, self._gave_up = cause, True
 
-    def take_leave(self) -> None:
+    def send_last_words(self) -> None:
         if self.last_words:
             self._send(_LastWords(self.last_words.encode(errors="replace").decode(), self._gave_up))
 
@@ -199,7 +204,8 @@ class Parent:
         with contextlib.suppress(ConnectionError):
             self._lifeline.sendall(msgspec.json.encode(message) + b"\n")
 
-    def follow_to_the_grave(self) -> None:
+    def watch(self) -> None:
+        """For a thread of its own: answers the parent's questions, and ends this process once the parent is gone."""
         with contextlib.suppress(ConnectionError):
             while self._lifeline.recv(1):
                 self.on_question()
@@ -226,7 +232,7 @@ def run_child(name: str, kind: type[LaunchT], main: Callable[[LaunchT, Parent], 
     parent = Parent()
     launch = parent.read_launch(kind)
     configure_logging(launch.log_name(name), launch.logging)
-    threading.Thread(target=parent.follow_to_the_grave, daemon=True).start()
+    threading.Thread(target=parent.watch, daemon=True).start()
     try:
         main(launch, parent)
     except StartupError as error:
@@ -237,5 +243,5 @@ def run_child(name: str, kind: type[LaunchT], main: Callable[[LaunchT, Parent], 
         parent.last_words = f"the {name} failed: {type(error).__name__}: {error}"
         raise
     finally:
-        parent.take_leave()
+        parent.send_last_words()
     sys.exit(0)

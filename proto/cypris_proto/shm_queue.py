@@ -25,7 +25,6 @@ class PeerGoneError(Exception):
 
     def __init__(self, peer: int = 0) -> None:
         super().__init__(f"peer {peer} of the queue is gone")
-        self.peer = peer
 
 
 class QueueWriter(Generic[Message]):

@@ -49,8 +49,8 @@ def temporary_endpoint() -> Endpoint:
 
 
 def remove_temporary_folder(endpoint: Endpoint) -> None:
-    if endpoint.temporary and (path := _socket_path(endpoint)):
-        shutil.rmtree(path.parent, ignore_errors=True)
+    for folder in endpoint.temporary_folders():
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

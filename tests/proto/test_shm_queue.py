@@ -89,4 +89,5 @@ def test_a_blocked_writer_learns_which_reader_has_gone():
         time.sleep(0.05)
         assert not blocked.done()
         readers[1].close()
-        assert blocked.exception(5).peer == 1
+        with pytest.raises(PeerGoneError, match="peer 1 "):
+            blocked.result(5)
