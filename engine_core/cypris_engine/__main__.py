@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def main(launch: EngineLaunch, parent: Parent) -> None:
-    signal.signal(signal.SIGTERM, _unwind)
+    signal.signal(signal.SIGTERM, _exit_cleanly)
     with bound_router(launch.endpoint) as router, contextlib.ExitStack() as stack:
         core = Core(launch, Frontends(router), parent.beat)
         stack.callback(core.drain.close)
@@ -28,7 +28,8 @@ def main(launch: EngineLaunch, parent: Parent) -> None:
             lifecycle.start()
             parent.report_ready("ready")
             if verdict := lifecycle.run():
-                log.error("%s", farewell := verdict)
+                farewell = verdict
+                log.error("%s", verdict)
                 parent.give_up(verdict)
                 sys.exit(1)
         except Exception:
@@ -42,7 +43,7 @@ def main(launch: EngineLaunch, parent: Parent) -> None:
                 core.frontends.say_goodbye(farewell.encode(errors="replace").decode())
 
 
-def _unwind(*_: object) -> None:
+def _exit_cleanly(*_: object) -> None:
     sys.exit(0)
 
 

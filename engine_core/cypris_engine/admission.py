@@ -1,7 +1,7 @@
 """The core's own check of a request. Frontends give the friendly errors; this one protects the workers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from cypris_proto.description import Abilities, Sizes
 from cypris_proto.engine_messages import TokenRequest
@@ -19,15 +19,11 @@ def find_fault(
         return f"the prompt must not be empty and, with the output, must fit in {room} tokens"
     if fault := _sampler_fault(sampling):
         return fault
-    breakers = sampling.dry.breakers if sampling.dry else []
-    ends = sampling.grammar.end_tokens if sampling.grammar else []
-    if sampling.grammar and not (ends and set(ends) <= set(request.stop_tokens)):
+    grammar = sampling.grammar
+    if grammar and not (grammar.end_tokens and set(grammar.end_tokens) <= set(request.stop_tokens)):
         return "a grammar needs end tokens, which must be among the stop tokens"
-    lists = [request.tokens, sampling.allowed_tokens, sampling.banned_tokens, breakers, ends]
-    in_bans = [token for ban in sampling.bans for token in ban.tokens + ban.after]
-    for ids in (*lists, sampling.logit_bias, in_bans):
-        if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
-            return f"token ids must be between 0 and {vocab_size - 1}"
+    if any(ids and not 0 <= min(ids) <= max(ids) < vocab_size for ids in _token_lists(request)):
+        return f"token ids must be between 0 and {vocab_size - 1}"
     if len(sampling.logit_bias) > MAX_LOGIT_BIASES:
         return f"logit_bias holds at most {MAX_LOGIT_BIASES} tokens"
     if not (0 <= sampling.seed < 2**63 and 0 <= sampling.top_k <= vocab_size):
@@ -56,6 +52,17 @@ def find_misuse(request: TokenRequest, abilities: Abilities, held: Mapping[bytes
     if abilities.pooling.is_encoder and request.whole_spans != [(0, length)]:
         return "an encoder's prompt must be one whole span"
     return None
+
+
+def _token_lists(request: TokenRequest) -> Iterator[Collection[int]]:
+    """All ids that a worker uses as indices."""
+    sampling = request.sampling
+    yield from (request.tokens, sampling.allowed_tokens or [], sampling.banned_tokens, sampling.logit_bias)
+    yield [token for ban in sampling.bans for token in ban.tokens + ban.after]
+    if sampling.dry:
+        yield sampling.dry.breakers
+    if sampling.grammar:
+        yield sampling.grammar.end_tokens
 
 
 def _image_fault(request: TokenRequest, abilities: Abilities, held: Mapping[bytes, Image]) -> str | None:

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import zmq
 
@@ -23,12 +24,17 @@ from cypris_proto import engine_messages as messages
 from cypris_proto.launch import EngineLaunch
 
 NO_MODEL = "no model is loaded"
+UNLOADED = "the model was unloaded"
 PULSE_SECONDS = 0.5  # The least between two signs of life.
 
-Switch = tuple[Asker, messages.LoadModel | messages.UnloadModel]
 Absence = messages.NoModel | messages.Restarting
 
 log = logging.getLogger(__name__)
+
+
+class Switch(NamedTuple):
+    asker: Asker
+    change: messages.LoadModel | messages.UnloadModel
 
 
 class Core:
@@ -51,7 +57,7 @@ class Core:
 
     def withdraw(self, absence: Absence) -> None:
         if self.serving:
-            self.metrics.look_away()
+            self.metrics.stop_watching()
         self.serving, self.absence = None, absence
         self.frontends.broadcast(absence)
         if isinstance(absence, messages.Restarting):
@@ -71,14 +77,14 @@ class Core:
     @contextlib.contextmanager
     def answering(self) -> Iterator[None]:
         """Another thread takes the turns meanwhile. This one must start the workers, which die with their thread."""
-        bell, rope = socket.socketpair()
+        stop, closed_to_stop = socket.socketpair()
 
         def answer() -> None:
-            poller = self._poller(bell.fileno())
-            while bell.fileno() not in self._turn(poller):
+            poller = self._poller(stop.fileno())
+            while stop.fileno() not in self._turn(poller):
                 pass
 
-        with bell, ThreadPoolExecutor(1) as pool, rope:
+        with stop, ThreadPoolExecutor(1) as pool, closed_to_stop:
             answering = pool.submit(answer)
             yield
         answering.result()
@@ -90,7 +96,8 @@ class Core:
         return poller
 
     def _turn(self, poller: zmq.Poller, longest: float = math.inf) -> dict[Source, int]:
-        seconds = min(longest, self._report(time.monotonic()), self.frontends.settle())
+        """Wait for at most so long, and handle what has come. Returns the sources that were readable."""
+        seconds = min(longest, self._report(time.monotonic()), self.frontends.report_changes())
         ready = dict(poller.poll(0 if self.frontends.departed else math.ceil(1000 * seconds)))
         if self.frontends.socket in ready:
             for frontend, message in self.frontends.receive():
@@ -112,7 +119,8 @@ class Core:
             condition = Condition(draining=draining)
         self.metrics.is_stalled = condition.stalled
         self.metrics.is_ready = bool(serving) and not (condition.stalled or draining)
-        if now - self._pulsed_at >= PULSE_SECONDS or (not self._has_served and self.metrics.successes):
+        has_first_success = not self._has_served and self.metrics.successes > 0
+        if has_first_success or now - self._pulsed_at >= PULSE_SECONDS:
             self._pulsed_at, self._has_served = now, self.metrics.successes > 0
             self._pulse(self._has_served)
             self.metrics.roll_throughput(now)
@@ -122,7 +130,7 @@ class Core:
         serving = None if frontend in self.frontends.fenced else self.serving
         match message:
             case messages.Submit(request):
-                self._heartbeat.count(frontend, request)
+                self._heartbeat.count_submit(frontend, request)
                 if serving:
                     serving.submit(frontend, request)
                 elif isinstance(self.absence, messages.NoModel):
@@ -169,13 +177,13 @@ class Core:
                 raise ChangeError("a model is loaded already: unload it first")
             if self.drain.has_begun:
                 raise ChangeError("the engine is about to stop", "busy")
-            self.switch = asker, change
+            self.switch = Switch(asker, change)
             self.withdraw(messages.NoModel("a model is being loaded"))
         elif not self.serving:
             raise ChangeError(NO_MODEL)
         elif isinstance(change, messages.UnloadModel):
-            self.serving.give_up(unloaded := "the model was unloaded")
-            self.switch = asker, change
-            self.withdraw(messages.NoModel(unloaded))
+            self.serving.give_up(UNLOADED)
+            self.switch = Switch(asker, change)
+            self.withdraw(messages.NoModel(UNLOADED))
         else:
             self.serving.adapter_changes.make(asker, change)

@@ -12,15 +12,15 @@ class Drain:
     def __init__(self) -> None:
         self.has_begun = False
         self._not_before = -math.inf
-        self._bell, self._rope = socket.socketpair()
-        self.source = self._bell.fileno()  # It is readable from `begin` until the next `seconds_left`.
-        self._bell.setblocking(False)
+        self._reader, self._writer = socket.socketpair()
+        self.source = self._reader.fileno()  # It is readable from `begin` until the next `seconds_left`.
+        self._reader.setblocking(False)
 
     def begin(self, now: float) -> None:
         """For a signal's handler."""
         self.has_begun = True
         self._wait_until(now + QUIET_SECONDS)
-        self._rope.send(b"!")
+        self._writer.send(b"!")
 
     def expect_requests(self, now: float) -> None:
         self._wait_until(now + RETURN_SECONDS)
@@ -29,14 +29,14 @@ class Drain:
         if not self.has_begun:
             return math.inf
         with contextlib.suppress(BlockingIOError):
-            self._bell.recv(64)
+            self._reader.recv(64)
         if is_busy:
             self._wait_until(now + QUIET_SECONDS)
         return max(0.0, self._not_before - now)
 
     def close(self) -> None:
-        self._bell.close()
-        self._rope.close()
+        self._reader.close()
+        self._writer.close()
 
     def _wait_until(self, moment: float) -> None:
         self._not_before = max(self._not_before, moment)

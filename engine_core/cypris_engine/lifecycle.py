@@ -43,8 +43,8 @@ class Lifecycle:
     def run(self) -> str | None:
         """Until a drain is over, or it gives the workers up. It then returns why."""
         while event := self._serve():
-            if not isinstance(event, str):
-                self._make_switch(*event)
+            if isinstance(event, Switch):
+                self._make_switch(event.asker, event.change)
             elif verdict := self._restart(event):
                 return verdict
         return None
@@ -52,7 +52,8 @@ class Lifecycle:
     def drain(self) -> None:
         """For a signal's handler. No request waits for a model that is loaded for the first time."""
         core = self._core
-        if not (core.serving or core.absence) or (core.switch and isinstance(core.switch[1], messages.LoadModel)):
+        is_starting = not (core.serving or core.absence)
+        if is_starting or (core.switch and isinstance(core.switch.change, messages.LoadModel)):
             sys.exit(0)
         core.drain.begin(time.monotonic())
 

@@ -142,7 +142,7 @@ class Serving:
         if order := self._grammars.next_order() or self._adapters.next_order(time.monotonic()):
             self.workers.send(order)
         if isinstance(order, DropAdapter):
-            self._grammars.keep_only({adapter.text_key for adapter in self._adapters.usable.values()})
+            self._grammars.keep_texts({adapter.text_key for adapter in self._adapters.usable.values()})
 
     def _take_grammar(self, report: Prepared) -> None:
         for request in self._grammars.take(report):

@@ -72,11 +72,11 @@ def start_model(launch: EngineLaunch, workers: Workers, adapter_ids: Iterator[in
     sizes = plan_sizes(launch.engine, launch.parallel, model)
     adapters = _registry(launch, sizes, adapter_ids, launch.engine.adapters.named())  # A bad name fails at once.
     _load_weights(workers, sizes)
-    for fault in _read_adapters(workers, adapters):
+    if fault := next(_read_adapters(workers, adapters), None):
         raise StartupError(fault)
     workers.set_deadline()
     if limits:
-        launch = replace(launch, engine=replace(launch.engine, adapters=_room_alone(limits)))
+        launch = replace(launch, engine=replace(launch.engine, adapters=_without_named(limits)))
     return Started(launch, model_names(launch), model, text, sizes, workers, adapters)
 
 
@@ -103,7 +103,8 @@ def describe_model(workers: Workers) -> tuple[ModelDescription, TextInterface, A
     return replace(first.description, ranks=ranks), first.text, first.adapters
 
 
-def _room_alone(options: AdapterConfig) -> AdapterConfig:
+def _without_named(options: AdapterConfig) -> AdapterConfig:
+    """The same room for adapters, with none to load."""
     return replace(
         options,
         enable_lora=bool(options.lora_slots),

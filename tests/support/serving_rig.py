@@ -125,7 +125,7 @@ class ServingRig:
         return self.ask(messages.LoadAdapter(AdapterSource(kind, name, path), replace))
 
     def done(self, asked):
-        self.frontends.settle()
+        self.frontends.report_changes()
         ends = [each for _, each in self.frontends.heard if isinstance(each, messages.AdminDone) and each.id == asked]
         assert len(ends) <= 1
         return ends[0] if ends else None

@@ -36,7 +36,7 @@ class AdapterChanges:
         if load.adapter:
             source = load.source
             self._frontends.broadcast(messages.AdapterAdded(load.adapter))
-            self._proclaim(load.decree or self._decrees.mint(source.kind, source.name, source.path))
+            self._publish(load.decree or self._decrees.mint(source.kind, source.name, source.path))
         elif load.decree:
             log.warning("An adapter that was loaded elsewhere, or before a restart, is left out: %s", error)
         if load.asker:
@@ -63,13 +63,13 @@ class AdapterChanges:
         else:
             if served := self._registry.served.get(decree.name):  # Of either kind, and even from the command line.
                 self._retire(messages.UnloadAdapter(served.source.kind, decree.name))
-            self._proclaim(decree)
+            self._publish(decree)
             self._frontends.conclude(asker)
 
     def _unload(self, asker: Asker, change: messages.UnloadAdapter) -> None:
         called_off = self._retire(change)
         if change.name not in self._registry.served:  # Else only a replacement of the other kind was called off.
-            self._proclaim(self._decrees.mint(change.kind, change.name, None))
+            self._publish(self._decrees.mint(change.kind, change.name, None))
         if called_off:
             self.conclude(called_off)
         self._frontends.conclude(asker)
@@ -80,6 +80,6 @@ class AdapterChanges:
             self._frontends.broadcast(messages.AdapterRemoved(adapter.id))
         return load
 
-    def _proclaim(self, decree: Decree) -> None:
+    def _publish(self, decree: Decree) -> None:
         self._decrees.record(decree)
         self._frontends.broadcast(messages.Decreed(decree))

@@ -124,7 +124,8 @@ class AdapterRegistry:
         del self.loads[source.name], self._reading[load.id]
         if old := self.served.get(source.name):
             self._retired[old.id] = now
-        load.adapter = self.served[source.name] = self.usable[load.id] = Adapter(load.id, source, description, text_key)
+        load.adapter = Adapter(load.id, source, description, text_key)
+        self.served[source.name] = self.usable[load.id] = load.adapter
         size = show_size(sum(each.host_bytes for each in load.descriptions))
         log.info("Loaded the %s %r from %s (%s).", NOUNS[source.kind], source.name, source.path, size)
         return load

@@ -44,7 +44,8 @@ class LoadCosts:
         self._since_plain = 0 if plain else self._since_plain + 1
         self._steps += in_credit
         if self._steps >= STEPS_BETWEEN_CHECKS:
-            self._steps, self.extras = 0, {shape: (1 - FORGETTING) * extra for shape, extra in self.extras.items()}
+            self._steps = 0
+            self.extras = {shape: (1 - FORGETTING) * extra for shape, extra in self.extras.items()}
 
     def ratio(self, shape: Shape) -> float:
         """To a plain step. What was never measured is a hopeful guess from the nearest shape that was."""

@@ -87,7 +87,8 @@ class Drafting:
     def settle(self, round_: Round, step: Step, requests: list[Request], tokens: list[list[int]]) -> None:
         """As soon as the step's result has come."""
         now = self._clock()
-        seconds, self._last_result_at = now - max(self._last_result_at, round_.sent_at), now
+        seconds = now - max(self._last_result_at, round_.sent_at)
+        self._last_result_at = now
         self._has_open_bet &= not round_.is_bet
         for request, drafts, own in zip(requests, step.drafts, tokens, strict=False):
             if drafts and not request.finished:
@@ -100,7 +101,8 @@ class Drafting:
             self._costs.record_prompts(sum(step.counts), seconds)
 
     def _settle_time(self, step: Step, tokens: int, seconds: float) -> None:
-        costs = self._costs.at(requests := len(step.rows))
+        requests = len(step.rows)
+        costs = self._costs.at(requests)
         if not (step.drafts or step.catch_up):
             costs.record_plain(seconds)
         elif costs.plain_seconds:
@@ -115,7 +117,7 @@ class Drafting:
     def _decide(
         self, requests: list[Request], behind: Callable[[Request], int], costs: LoadCosts
     ) -> tuple[list[Grant], bool]:
-        """And whether that is a bet."""
+        """The grants, and whether they are a bet."""
         chances = self._acceptance.chances([request.drafter.evidence for request in requests])
         able = [entry for entry, request in enumerate(requests) if self._most_drafts(request) > 0]
         gaps = {entry: behind(requests[entry]) for entry in sorted(able, key=chances.__getitem__, reverse=True)}
@@ -126,6 +128,7 @@ class Drafting:
             room = self._sizes.lines - len(requests)
             return choose(chances, len(requests), room, self._sizes.drafts, costs, may_try=may_try)
 
+        # A long context is read only if that should pay: by the drafts that were measured, or by those to hope for.
         may_bet = self._credit > 0 and not self._has_open_bet
         promise = best([HOPEFUL_CHANCE] * len(gaps), may_try=True) if may_bet else Choice()
         unread = {entry for entry, gap in gaps.items() if gap > SHORT_GAP and not requests[entry].drafter.catching_up}
@@ -133,10 +136,11 @@ class Drafting:
         for entry in unread:
             if not self._may_read(requests[entry], gaps[entry], costs.plain_seconds / len(requests), proven, promise):
                 del gaps[entry]
+
         may_try = self._credit > -OVERDRAFT * costs.plain_seconds and not self._has_open_bet
         choice = best([chances[entry] for entry in gaps], may_try=may_try)
         is_known = Shape.of(choice.drafts, choice.takers, len(requests)) in costs.extras
-        if not choice.drafts:
+        if not choice.drafts:  # None pay, so it probes whether that has changed.
             choice = Choice(min(promise.drafts, PROBE_DRAFTS), promise.takers)
         grants = self._grants(requests, gaps, choice)
         return grants, any(not is_known or grant.entry in unread for grant in grants)

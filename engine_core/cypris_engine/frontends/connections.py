@@ -37,6 +37,8 @@ class ChangeError(Exception):
 
 @dataclass
 class Link:
+    """What the heartbeat counts for one frontend."""
+
     submits: int = 0
     beats: int = 0  # Since its last echo.
 
@@ -81,8 +83,7 @@ class Frontends:
         self.fenced.pop(frontend, None)
         self.send(frontend, greeting)
 
-    def call(self, frontend: bytes) -> None:
-        """Ask for a sign of life."""
+    def ask_for_echo(self, frontend: bytes) -> None:
         self.send(frontend, Echo(next(self._numbers)))
 
     def fence(self) -> None:
@@ -116,8 +117,8 @@ class Frontends:
         if change := self._unconfirmed.get(echo.number):
             change.silent.discard(frontend)
 
-    def settle(self) -> float:
-        """Report the changes that are confirmed or overdue. Returns the seconds until the next is due."""
+    def report_changes(self) -> float:
+        """Those that are confirmed or overdue. Returns the seconds until the next is due."""
         while self._unconfirmed:
             number, (asker, deadline, silent) = next(iter(self._unconfirmed.items()))
             if not silent.isdisjoint(self.greeted) and (seconds := deadline - time.monotonic()) > 0:

@@ -27,7 +27,7 @@ class Heartbeat:
         self._told_at = -math.inf
         self._marks: deque[int] = deque(maxlen=MOST_MARKS)
 
-    def count(self, frontend: bytes, request: TokenRequest) -> None:
+    def count_submit(self, frontend: bytes, request: TokenRequest) -> None:
         """Every one that is read, whatever becomes of it."""
         if link := self._frontends.greeted.get(frontend):
             link.submits += 1
@@ -39,8 +39,9 @@ class Heartbeat:
 
     def beat(self, condition: Condition, now: float) -> float:
         """If one is due. Returns the seconds until the next is, should nothing change."""
-        if (seconds := self._told_at + (STATUS_SECONDS if condition == self._told else SOONEST_SECONDS) - now) > 0:
-            return seconds
+        due_at = self._told_at + (STATUS_SECONDS if condition == self._told else SOONEST_SECONDS)
+        if now < due_at:
+            return due_at - now
         self._told, self._told_at = condition, now
         running, waiting, stalled, draining = condition
         marks = list(dict.fromkeys(self._marks))
@@ -50,5 +51,5 @@ class Heartbeat:
             if link.beats <= MOST_UNREAD or link.beats.bit_count() == 1:
                 self._frontends.send(frontend, Status(running, waiting, link.submits, stalled, draining, marks))
             if link.beats == ROLL_CALL:
-                self._frontends.call(frontend)
+                self._frontends.ask_for_echo(frontend)
         return STATUS_SECONDS

@@ -2,15 +2,15 @@
 
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from cypris_engine.metrics.gauges import Gauges
-from cypris_engine.metrics.histogram import CHOICES, SECONDS, TOKENS, Histogram
+from cypris_engine.metrics.gauges import Gauges, Levels
+from cypris_engine.metrics.histograms import Histograms
 from cypris_engine.request import Request
 from cypris_proto.config import EngineConfig
 from cypris_proto.engine_messages import Asked, Ended, EndReason
@@ -34,18 +34,8 @@ class Metrics(Collector):
         self._prompt_tokens = self._cached_tokens = self._restored_tokens = self._generated_tokens = 0
         self._finished: Counter[str] = Counter(stop=0, length=0, abort=0, error=0)
         self._window = (time.monotonic(), self._counts())  # When it began, and the counts then.
-        self._rates = (0.0, 0.0)
-        self._first_token = Histogram("time_to_first_token_seconds", "From arrival to the first token.", SECONDS)
-        self._between_tokens = Histogram("inter_token_latency_seconds", "From one token to the next.", SECONDS)
-        self._per_token = Histogram("time_per_output_token_seconds", "A request's mean time per token.", SECONDS)
-        self._latency = Histogram("e2e_request_latency_seconds", "From arrival to the end.", SECONDS)
-        self._queue_time = Histogram("request_queue_time_seconds", "From arrival to admission.", SECONDS)
-        self._prefill_time = Histogram("request_prefill_time_seconds", "From admission to the first token.", SECONDS)
-        self._decode_time = Histogram("request_decode_time_seconds", "From the first token to the last.", SECONDS)
-        self._prompt_len = Histogram("request_prompt_tokens", "Tokens in a prompt.", TOKENS)
-        self._output_len = Histogram("request_generation_tokens", "Tokens in an output.", TOKENS)
-        self._n = Histogram("request_params_n", "Choices that a client asked for, for one prompt.", CHOICES)
-        self._best_of = Histogram("request_params_best_of", "Sequences that those were chosen from.", CHOICES)
+        self._rates = (0.0, 0.0)  # Of prompt and output tokens, in the last window.
+        self._histograms = Histograms()
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
 
@@ -56,7 +46,7 @@ class Metrics(Collector):
     def watch(self, gauges: Gauges) -> None:
         self._gauges, self._model_name = gauges, gauges.model_name
 
-    def look_away(self) -> None:
+    def stop_watching(self) -> None:
         assert self._gauges
         self._earlier.update(self._gauges.counts())
         self._gauges = None
@@ -65,7 +55,7 @@ class Metrics(Collector):
         times = request.times
         self._generated_tokens += count
         if times.first_token:
-            self._between_tokens.observe(now - times.last_token, count or 1)
+            self._histograms.between_tokens.observe(now - times.last_token, count or 1)
         else:
             times.first_token = now
             if request.part != "later" and not request.earlier_output:  # Else its start has been counted.
@@ -87,20 +77,22 @@ class Metrics(Collector):
 
     def record_asked(self, asked: Asked) -> None:
         if asked.prompts > 0:
-            self._n.observe(asked.n * asked.prompts, asked.prompts)
-            self._best_of.observe(asked.best_of * asked.prompts, asked.prompts)
+            self._histograms.n.observe(asked.n * asked.prompts, asked.prompts)
+            self._histograms.best_of.observe(asked.best_of * asked.prompts, asked.prompts)
 
     def record_end(self, ended: Ended, earlier_output: int = 0) -> None:
         """The times are those of its last attempt."""
         self._finished[ended.reason] += 1
         if ended.reason in ("abort", "error"):
             return
-        self._latency.observe(max(0.0, ended.seconds))  # A stop string may end an attempt before its first token.
-        self._decode_time.observe(ended.decode_seconds)
-        self._prompt_len.observe(ended.prompt_len)
-        self._output_len.observe(ended.output_len)
+        self._histograms.latency.observe(
+            max(0.0, ended.seconds)
+        )  # A stop string may end an attempt before its first token.
+        self._histograms.decode_time.observe(ended.decode_seconds)
+        self._histograms.prompt_len.observe(ended.prompt_len)
+        self._histograms.output_len.observe(ended.output_len)
         if (intervals := ended.output_len - earlier_output - 1) > 0:
-            self._per_token.observe(ended.decode_seconds / intervals)
+            self._histograms.per_token.observe(ended.decode_seconds / intervals)
 
     def roll_throughput(self, now: float) -> None:
         """Close the throughput window if it is due, and log it if anything happened."""
@@ -116,9 +108,9 @@ class Metrics(Collector):
             log.info(
                 "%.0f prompt and %.0f output tokens/s, %d running, %d waiting, KV cache %.0f%% used%s",
                 *self._rates,
-                levels["running"],
-                levels["waiting"],
-                100 * levels["cache"],
+                levels.running,
+                levels.waiting,
+                100 * levels.cache,
                 drafts,
             )
 
@@ -144,20 +136,19 @@ class Metrics(Collector):
             info.add_metric([*values, *map(str, own.values())], value)
             yield info
 
-        for histogram in vars(self).values():
-            if isinstance(histogram, Histogram):
-                family = HistogramMetricFamily(prefix + histogram.name, histogram.meaning, labels=labels)
-                family.add_metric(values, histogram.buckets(), histogram.sum)
-                yield family
+        for histogram in self._histograms.all:
+            family = HistogramMetricFamily(prefix + histogram.name, histogram.meaning, labels=labels)
+            family.add_metric(values, histogram.buckets(), histogram.sum)
+            yield family
 
     def _record_start(self, request: Request) -> None:
         times = request.times
         self._prompt_tokens += request.prompt_len - request.virtual_tokens
         self._cached_tokens += request.cached_tokens
         self._restored_tokens += min(request.pages.restored_tokens, request.cached_tokens)
-        self._first_token.observe(times.first_token - times.arrived)
-        self._queue_time.observe(times.admitted - times.arrived)
-        self._prefill_time.observe(times.first_token - times.admitted)
+        self._histograms.first_token.observe(times.first_token - times.arrived)
+        self._histograms.queue_time.observe(times.admitted - times.arrived)
+        self._histograms.prefill_time.observe(times.first_token - times.admitted)
 
     def _counts(self) -> Counter[str]:
         counts = Counter(prompt=self._prompt_tokens, generated=self._generated_tokens)
@@ -165,8 +156,8 @@ class Metrics(Collector):
         counts.update(self._gauges.counts() if self._gauges else {})
         return counts
 
-    def _levels(self) -> dict[str, float]:
-        return self._gauges.levels() if self._gauges else defaultdict(float)
+    def _levels(self) -> Levels:
+        return self._gauges.levels() if self._gauges else Levels()
 
     def _scalars(self) -> list[Scalar]:
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
@@ -174,15 +165,15 @@ class Metrics(Collector):
         device_hits = (self._cached_tokens - self._restored_tokens) / max(1, self._prompt_tokens)
         host_hits = self._restored_tokens / max(1, self._prompt_tokens)
         return [
-            (gauge, "num_requests_running", "Requests that hold a row.", levels["running"]),
-            (gauge, "num_requests_waiting", "Requests in the queue.", levels["waiting"]),
+            (gauge, "num_requests_running", "Requests that hold a row.", levels.running),
+            (gauge, "num_requests_waiting", "Requests in the queue.", levels.waiting),
             (gauge, "num_requests_swapped", "Always 0: a preempted request waits in the queue.", 0),
             (gauge, "engine_ready", "1 while a model is served, without a stall or a drain.", self.is_ready),
             (gauge, "engine_stalled", "1 while the workers have long been silent.", self.is_stalled),
-            (gauge, "kv_cache_usage_perc", "The share of KV pages in use, 0 to 1.", levels["cache"]),
-            (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", levels["cache"]),
+            (gauge, "kv_cache_usage_perc", "The share of KV pages in use, 0 to 1.", levels.cache),
+            (gauge, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", levels.cache),
             (gauge, "gpu_prefix_cache_hit_rate", "The share of prompt tokens found on the device.", device_hits),
-            (gauge, "cpu_cache_usage_perc", "The share of the swap space that holds pages, 0 to 1.", levels["swap"]),
+            (gauge, "cpu_cache_usage_perc", "The share of the swap space that holds pages, 0 to 1.", levels.swap),
             (gauge, "cpu_prefix_cache_hit_rate", "The share of prompt tokens found in the swap space.", host_hits),
             (gauge, "avg_prompt_throughput_toks_per_s", "Recent prompt tokens per second.", self._rates[0]),
             (gauge, "avg_generation_throughput_toks_per_s", "Recent output tokens per second.", self._rates[1]),

@@ -4,11 +4,19 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cypris_engine.drafting.drafting import Drafting
 from cypris_engine.request import Request
 from cypris_engine.scheduling.scheduler import Scheduler
 from cypris_proto.description import Sizes
+
+
+class Levels(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    cache: float = 0.0  # The share that is in use,
+    swap: float = 0.0  # and the share that holds pages.
 
 
 @dataclass(frozen=True)
@@ -22,16 +30,13 @@ class Gauges:
 
     def load(self) -> tuple[int, int]:
         """The requests that run, and those that wait."""
-        return (running := len(self.scheduler.running)), len(self.requests) - running
+        running = len(self.scheduler.running)
+        return running, len(self.requests) - running
 
-    def levels(self) -> dict[str, float]:
-        (running, waiting), cache = self.load(), self.scheduler.cache
-        return {
-            "running": running,
-            "waiting": waiting,
-            "cache": 1 - cache.pool.available / cache.pool.total,
-            "swap": len(cache.swap_space.slot_of) / max(1, self.sizes.host_pages),
-        }
+    def levels(self) -> Levels:
+        pool, swap_space = self.scheduler.cache.pool, self.scheduler.cache.swap_space
+        cache, swap = 1 - pool.available / pool.total, len(swap_space.slot_of) / max(1, swap_space.total)
+        return Levels(*self.load(), cache, swap)
 
     def counts(self) -> Counter[str]:
         """Since the model was loaded."""

@@ -1,1 +1,1 @@
-"""The parts of the memory plan, and the process behind `cypris plan`."""
+"""The memory plan, and the process behind `cypris plan`."""

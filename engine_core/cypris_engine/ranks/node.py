@@ -49,7 +49,8 @@ def poll(sources: list[Source], seconds: float) -> set[Source]:
 class _Worker:
     def __init__(self, launch: NodeLaunch, rank: int, output: int | None) -> None:
         self.rank = rank
-        (self.orders, their_orders), (self.results, their_results) = socket.socketpair(), socket.socketpair()
+        self.orders, their_orders = socket.socketpair()
+        self.results, their_results = socket.socketpair()
         with their_orders, their_results:
             fds = their_orders.fileno(), their_results.fileno()
             worker = WorkerLaunch(launch.logging, launch, rank, *fds)

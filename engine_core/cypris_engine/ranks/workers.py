@@ -41,7 +41,8 @@ class Workers:
             for node in nodes
             for rank in node.ranks
         ]
-        self._most_unanswered, self._unanswered = most_unanswered(parallel), 1  # Of the rank that is furthest behind.
+        self._most_unanswered = most_unanswered(parallel)
+        self._unanswered = 1  # Of the rank that is furthest behind.
         self._patience = Patience(parallel.rank_timeout if parallel.ranks > 1 else math.inf)
         self._patience.renew()
         self._doing: str | None = None  # The phase of the start, until the first step.

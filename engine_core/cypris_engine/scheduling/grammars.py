@@ -30,9 +30,9 @@ class Grammars:
         self._most_in_use = rows + SPARE_GRAMMARS
         self._unsent: dict[str, _Entry] = {}  # By name, oldest first.
         self._sent: dict[str, _Entry] = {}  # Least recently asked for first.
-        self._sent_texts: set[str] = set()
+        self._sent_texts: set[str] = set()  # By key.
         self._obsolete_texts: set[str] = set()
-        self._compiling = 0
+        self._compiling = 0  # Grammars of the last order that the rank has yet to report.
 
     def enter(self, request: Request) -> bool:
         """Whether it may be scheduled now."""
@@ -56,8 +56,8 @@ class Grammars:
             self._unsent.pop(grammar.name, None)
         return entry.compiled
 
-    def keep_only(self, text_keys: set[str]) -> None:
-        """Those of the adapters that are left."""
+    def keep_texts(self, text_keys: set[str]) -> None:
+        """Of the adapters' texts, the rank is to keep no others than these."""
         self._obsolete_texts = self._sent_texts - text_keys
 
     def next_order(self) -> Prepare | None:
@@ -66,16 +66,17 @@ class Grammars:
             return None
         idle = [name for name, entry in self._sent.items() if not entry.requests]
         room = self._most_in_use - (len(self._sent) - len(idle))
-        if not (names := list(islice(self._unsent, max(room, 0)))) and not self._obsolete_texts:
+        names = list(islice(self._unsent, max(room, 0)))
+        if not names and not self._obsolete_texts:
             return None
-        for name in (forgotten := self._surplus(idle)):
+        forgotten = self._surplus(idle)
+        for name in forgotten:
             del self._sent[name]
         self._sent |= {name: self._unsent.pop(name) for name in names}
-        text, self._unsent_text, self._compiling = self._unsent_text, None, len(names)
-        texts = {entry.grammar.text_key: entry.text for entry in self._sent.values() if entry.text}
-        had, self._sent_texts, self._obsolete_texts = self._sent_texts, set(texts), set()
-        new_texts = {key: texts[key] for key in texts.keys() - had}
-        return Prepare([self._sent[name].grammar for name in names], forgotten, text, new_texts, [*had - texts.keys()])
+        self._compiling = len(names)
+        text, self._unsent_text = self._unsent_text, None
+        new_texts, forgotten_texts = self._update_texts()
+        return Prepare([self._sent[name].grammar for name in names], forgotten, text, new_texts, forgotten_texts)
 
     def take(self, report: Prepared) -> list[Request]:
         """The requests that waited for it. After a fault, they have left."""
@@ -84,7 +85,14 @@ class Grammars:
         entry.compiled = True
         return list(entry.requests)
 
+    def _update_texts(self) -> tuple[dict[str, TextInterface], list[str]]:
+        """The adapters' texts that the rank lacks for its grammars, and those that none of them needs any more."""
+        needed = {entry.grammar.text_key: entry.text for entry in self._sent.values() if entry.text}
+        had, self._sent_texts, self._obsolete_texts = self._sent_texts, set(needed), set()
+        return {key: text for key, text in needed.items() if key not in had}, list(had - needed.keys())
+
     def _surplus(self, idle: list[str]) -> list[str]:
+        """Of the grammars that no request has, all but the latest, within the bounds on them and on their texts."""
         keys = {name: self._sent[name].grammar.text_key for name in reversed(idle[-SPARE_GRAMMARS:])}
         kept = {"", *islice(dict.fromkeys(filter(None, keys.values())), SPARE_TEXTS)} - self._obsolete_texts
         return [name for name in idle if keys.get(name) not in kept]

@@ -86,7 +86,7 @@ def test_a_change_is_not_done_while_a_frontend_has_yet_to_apply_it(end, monkeypa
     rig.frontends.hanging.add(THEM)
     asked = rig.ask_to_load("a")
     rig.finish()
-    assert not rig.done(asked) and 0 < rig.frontends.settle() <= frontends_module.ECHO_SECONDS
+    assert not rig.done(asked) and 0 < rig.frontends.report_changes() <= frontends_module.ECHO_SECONDS
     if end == "echoes":
         rig.frontends.take_echo(THEM, Echo(0))
     elif end == "leaves":

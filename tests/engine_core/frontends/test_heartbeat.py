@@ -15,7 +15,7 @@ def heard_by(frontends, frontend):
 def test_news_comes_soon_and_no_news_seldom():
     heartbeat = Heartbeat(frontends := Listeners())
     assert heartbeat.beat(Condition(), 0) == STATUS_SECONDS
-    heartbeat.count(US, TokenRequest(0, [1], 1, 1, Sampling(), marks=[7, 8, 7]))
+    heartbeat.count_submit(US, TokenRequest(0, [1], 1, 1, Sampling(), marks=[7, 8, 7]))
     assert heartbeat.beat(Condition(1), 0.01) == pytest.approx(SOONEST_SECONDS - 0.01)
     for now in (0.1, 0.2, 1.0, 1.2):
         heartbeat.beat(Condition(1), now)

@@ -87,7 +87,7 @@ def test_acceptance_is_counted_logged_and_kept_when_the_model_goes(caplog):
     with caplog.at_level("INFO"):
         rig.metrics.roll_throughput(time.monotonic() + THROUGHPUT_SECONDS)
     assert "75% of 40 drafts accepted" in caplog.text
-    rig.metrics.look_away()
+    rig.metrics.stop_watching()
     assert samples_of(rig.metrics)["generation_tokens_total"].value == 4
     rig.metrics.watch(gauges)
     values = {name: each.value for name, each in samples_of(rig.metrics).items() if name.startswith("spec_decode_")}
