@@ -60,6 +60,31 @@ def test_layer_types_must_name_each_layer(count, tmp_path):
         open_loader(tmp_path, load_format="dummy")
 
 
+@pytest.mark.parametrize("window", [-1, 2**31])
+def test_a_window_that_cannot_be_served_is_refused_only_if_it_is_used(window, tmp_path):
+    write_tiny_model(tmp_path, "qwen2")
+    edit_json(tmp_path / "config.json", layer_types=..., max_window_layers=0, sliding_window=window)
+    assert open_loader(tmp_path).shard.config.windows == [None, None]
+    edit_json(tmp_path / "config.json", use_sliding_window=True)
+    with pytest.raises(StartupError, match=f"sliding window of {window} tokens"):
+        open_loader(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"type": "yarn", "factor": 2, "original_max_position_embeddings": 0},
+        {"type": "yarn", "factor": 2, "rope_theta": 1},
+        {"type": "linear", "factor": float("inf")},
+        {"type": "dynamic", "factor": float("inf")},
+    ],
+)
+def test_rope_that_cannot_be_computed_is_refused_before_loading(scaling, tmp_path):
+    write_tiny_model(tmp_path)
+    with pytest.raises(StartupError, match=r"--rope-scaling has .* no frequencies"):
+        open_loader(tmp_path, rope_scaling=scaling)
+
+
 def test_gemma_in_float16_runs_in_bfloat16_unless_told_otherwise(tmp_path):
     write_case(tmp_path, "gemma 2")
     edit_json(tmp_path / "config.json", dtype="float16")

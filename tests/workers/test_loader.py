@@ -8,8 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from cypris_proto.config import ParallelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint import stored
+from cypris_workers.parallel.peers import Peers
 from tests.support.loaded import load, open_loader, same_weights, weights_of
 from tests.support.models import edit_json, edit_tensors, write_tiny_model
 
@@ -217,3 +219,14 @@ def test_a_tokenizer_without_tokenizer_json_is_converted(folder):
     (folder / "merges.txt").write_text("#version: 0.2\n")
     edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     assert json.loads(open_loader(folder).text().tokenizer.definition)["model"]["vocab"] == vocabulary
+
+
+def test_only_the_first_rank_reports_on_the_model(folder, caplog):
+    caplog.set_level("INFO")
+    options = {"device": "cpu", "max_model_len": 1024, "kv_cache_dtype": "fp8", "cpu_offload_gb": 1}
+    parallel = ParallelConfig(tensor_parallel_size=2)
+    open_loader(folder, Peers(parallel, 1), **options)
+    assert not caplog.records
+    open_loader(folder, Peers(parallel, 0), **options)
+    for words in ("YaRN", "FP8 KV cache", "Ignoring --cpu-offload-gb", "Weights of the first rank"):
+        assert caplog.text.count(words) == 1

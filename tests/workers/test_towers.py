@@ -257,6 +257,11 @@ def test_no_image_has_more_features_than_qwen_states(changes, least, most, qwen)
     assert open_loader(qwen.folder, mm_processor_kwargs=changes, max_model_len=32).abilities.images.most_features == 32
 
 
+def test_a_limit_on_pixels_may_be_beyond_any_size(qwen):
+    loader = open_loader(qwen.folder, mm_processor_kwargs={"max_pixels": 10**10}, max_model_len=32)
+    assert loader.abilities.images.image_processor["max_pixels"] == 10**10
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [({"max_pixel": 9}, "has max_pixel, which .* it has max_pixels"), ({"max_pixels": "many"}, "str.*max_pixels")],

@@ -4,14 +4,10 @@ from cypris_workers.layers.linear import MergedLinear
 from cypris_workers.models.model import Model
 
 
-def adaptable(model: Model) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each, by its path. The embedding and the head are not among them."""
-    return {
-        part: (outputs, layer.inputs)
-        for path, layer in linear_layers(model).items()
-        for part, outputs in zip(layer.part_paths(path), layer.parts.values(), strict=True)
-        if f"{part}.weight" != model.head_name
-    }
+def adaptable(model: Model) -> list[str]:
+    """Their paths. The embedding and the head are not among them."""
+    parts = [part for path, layer in linear_layers(model).items() for part in layer.part_paths(path)]
+    return [part for part in parts if f"{part}.weight" != model.head_name]
 
 
 def linear_layers(model: Model) -> dict[str, MergedLinear]:

@@ -5,6 +5,8 @@ import os
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.assumed import Assumed
@@ -17,6 +19,7 @@ from cypris_workers.checkpoint.gguf.locate import all_present, choose_parts
 from cypris_workers.checkpoint.gguf.remote import hub_header
 from cypris_workers.checkpoint.opening import open_repository
 from cypris_workers.checkpoint.repository import CONFIG_FILES, Repository
+from cypris_workers.checkpoint.stored import Stored
 
 log = logging.getLogger(__name__)
 
@@ -57,4 +60,9 @@ def _outline_gguf(repository: Repository, *, preferred: bool) -> Checkpoint | No
         headers = [read_header(path) for path in all_present([Path(folder, name) for name in names])]
     else:
         headers = [hub_header(repository, name) for name in names]
-    return Gguf(headers, lambda path, key, shape, dtype, _: stand_in(path, key, filled(shape, dtype, 1)))
+    return Gguf(headers, _ones)
+
+
+def _ones(path: Path, key: str, shape: tuple[int, ...], dtype: torch.dtype, start: int) -> Stored:
+    """In place of `map_tensor`. Ones are valid divisors for RoPE, which are read with the config."""
+    return stand_in(path, key, filled(shape, dtype, 1))

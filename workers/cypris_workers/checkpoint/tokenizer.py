@@ -71,17 +71,20 @@ def _is_complete(tokenizer: Tokenizer, folder: Path, settings: Settings) -> bool
             raise StartupError(f"the {key} of the tokenizer's settings in {folder} is no list of tokens")
         listed += tokens.values() if isinstance(tokens, dict) else tokens
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    # Files from before 2024 put a space before every stretch of text, where transformers now follows `legacy`.
     normalizer = json.loads(tokenizer.normalizer.__getstate__()) if tokenizer.normalizer else {}
+    # Files from before 2024 put a space before every stretch of text, where transformers now follows `legacy`.
     prepends = any(step["type"] == "Prepend" for step in normalizer.get("normalizers", []))
-    stated = (
-        settings.get("do_lower_case", True),
-        settings.get("strip_accents"),
-        settings.get("tokenize_chinese_chars", True),
-    )
-    own = tuple(map(normalizer.get, ("lowercase", "strip_accents", "handle_chinese_chars")))
-    is_bert = stated == own and tokenizer.post_processor is not None  # It has no end token.
+    is_bert = _normalizes_as_bert(normalizer, settings) and tokenizer.post_processor is not None  # It has no end token.
     return ("eos_token" in settings or is_bert) and known.issuperset(map(_text_of, listed)) and not prepends
+
+
+def _normalizes_as_bert(normalizer: dict[str, Any], settings: Settings) -> bool:
+    """As the one that transformers would make from these settings."""
+    return bool(
+        normalizer.get("lowercase") == settings.get("do_lower_case", True)
+        and normalizer.get("strip_accents") == settings.get("strip_accents")
+        and normalizer.get("handle_chinese_chars") == settings.get("tokenize_chinese_chars", True)
+    )
 
 
 def _ask_transformers(repository: Repository, trust_code: bool) -> tuple[Tokenizer, Settings]:

@@ -72,7 +72,8 @@ def gather_layers(stored: dict[str, Stored], shapes: Shapes, settings: Settings)
             continue
         module, _, kind = name.rpartition(".")
         layer = Layer(module, math.prod(shape[:-1]), shape[-1], settings, stored, taken)
-        if matrix := _describe(layer, kind) if len(shape) == 2 else _describe_stack(layer, kind, shape[0]):
+        matrix = _describe(layer, kind) if len(shape) == 2 else _describe_stack(layer, kind, shape[0])
+        if matrix:
             matrices[name] = matrix
             if weight and name not in taken:
                 raise StartupError(f"{weight} is a stray: the layer's weights are in {matrix.key}")

@@ -101,11 +101,9 @@ def _by_faulty_word(lines: Tensor, bits: int) -> Tensor:
 
 def _is_symmetric(settings: Settings, qzeros: Stored, bits: int, rows: int, decode: Decoder) -> bool:
     words, groups = qzeros.contents(), qzeros.shape[0]
+    line = words[: len(words) // groups]
     # Where every zero is the middle code under the other version, the file is symmetric and its label is wrong.
-    line, decoders = (
-        words[: len(words) // groups],
-        (decode, _as_stored, _by_field) if settings.get("sym", True) else (decode,),
-    )
+    decoders = (decode, _as_stored, _by_field) if settings.get("sym", True) else (decode,)
     return words == line * groups and any(_is_middle(line, qzeros.dtype, bits, rows, each) for each in decoders)
 
 

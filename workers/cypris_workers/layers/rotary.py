@@ -193,7 +193,19 @@ def parse_rotary(own: dict[str, Any], trained_length: int, size: int, options: M
     for divisors in rotary.lists():
         if len(divisors) != size // 2:
             raise StartupError(f"RoPE has {len(divisors)} divisors, but the head size implies {size // 2}")
+    if not _is_computable(rotary):
+        raise StartupError(f"the RoPE scaling of {source} has a factor, a base or a length that gives no frequencies")
     return rotary
+
+
+def _is_computable(rotary: Rotary) -> bool:
+    """The tables are made only once the weights have their memory, so a small one is tried at once."""
+    size = 2 * len(rotary.lists()[0]) if rotary.lists() else 4
+    try:
+        rotary.frequencies(size, min(rotary.default_length, rotary.longest_length))
+    except (ArithmeticError, ValueError):
+        return False
+    return True
 
 
 def _geometric(base: float, head_size: int) -> Tensor:

@@ -33,22 +33,23 @@ class Placement:
     """Until `place` is called, the model is on the meta device with its final layouts."""
 
     def __init__(self, model: nn.Module, trunk: list[nn.Module], dtype: torch.dtype, offloaded_bytes: float) -> None:
+        """Only matrices of the `trunk` may be offloaded."""
         self._model, self._dtype = model, dtype
         self._sizes = {matrix: self._measure(matrix) for matrix in matrix_layers(model).values()}
         movable = {matrix: self._sizes[matrix] for block in trunk for matrix in matrix_layers(block).values()}
-        dense = [matrix for matrix in movable if not isinstance(matrix, MatrixBank)]
-        self.trunk_weights = [weight for matrix in dense for weight in matrix.stack]  # On the meta device.
         self._moved = spread_over(movable, offloaded_bytes)
         self._slot_bytes = max((movable[matrix] for matrix in self._moved), default=0)
+        self._prefetcher: Prefetcher | None = None
         self._place_resident(counter := Arena(), META)
         self._resident_bytes = counter.used
-        self._prefetcher: Prefetcher | None = None
 
-        packed = [weight for matrix in self._sizes for weight in matrix.stack if isinstance(weight, Packed)]
-        apart = sum(weight[:0].nbytes for weight in packed)  # Orders and tables, which do not grow with the rows.
-        self.device_bytes = self._resident_bytes + apart + STAGING_SLOTS * self._slot_bytes
+        # For the memory plan.
+        self.device_bytes = self._resident_bytes + self._bytes_outside_arenas() + STAGING_SLOTS * self._slot_bytes
         self.host_bytes = sum(movable[matrix] for matrix in self._moved)
-        self.movable_bytes, self.most_staging_bytes = sum(movable.values()), STAGING_SLOTS * max([0, *movable.values()])
+        self.movable_bytes = sum(movable.values())
+        self.most_staging_bytes = STAGING_SLOTS * max(movable.values(), default=0)
+        dense = [matrix for matrix in movable if not isinstance(matrix, MatrixBank)]
+        self.trunk_weights = [weight for matrix in dense for weight in matrix.stack]  # On the meta device.
 
     def place(self, device: torch.device) -> None:
         self._place_resident(Arena(torch.empty(self._resident_bytes, dtype=torch.uint8, device=device)), device)
@@ -72,6 +73,11 @@ class Placement:
     def _measure(self, matrix: Matrix) -> int:
         matrix.stack = matrix.new_stack((counter := Arena()).allocate, self._dtype, META)
         return counter.used
+
+    def _bytes_outside_arenas(self) -> int:
+        """Packed matrices' orders and tables, which do not grow with the rows."""
+        weights = [weight for matrix in self._sizes for weight in matrix.stack]
+        return sum(weight[:0].nbytes for weight in weights if isinstance(weight, Packed))
 
     def _place_resident(self, arena: Arena, device: torch.device) -> None:
         moved = set(self._moved)

@@ -54,6 +54,10 @@ class DecoderConfig:
     overflows_float16: bool = False
     narrowed_dtype: torch.dtype = torch.bfloat16  # What a float32 checkpoint runs in, on a card.
 
+    def __post_init__(self) -> None:
+        if wrong := [window for window in self.windows if window and not 0 < window < 2**31]:
+            raise StartupError(f"config.json has a sliding window of {wrong[0]} tokens: it may have 1 to {2**31 - 1}")
+
     def without_dense_mlps(self) -> "DecoderConfig":
         """With the least width that does not limit the number of ranks."""
         return replace(self, mlp_width=self.heads)
