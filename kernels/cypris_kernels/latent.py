@@ -7,12 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, invariance
 from cypris_kernels.card import await_inputs
+from cypris_kernels.cpu.matmul import linear_cpu
 from cypris_kernels.float8 import float8_of, narrow
 from cypris_kernels.norm import add_norm_reference
 from cypris_kernels.paged import PagedKV, Tokens
 from cypris_kernels.rope import HEADS_PER_PROGRAM, rotate_reference
+
+PRODUCT_BLOCK = 64
 
 
 class LatentInputs(NamedTuple):
@@ -26,10 +29,54 @@ class LatentInputs(NamedTuple):
 
 def multiply_heads(out: Tensor, x: Tensor, weights: Tensor) -> None:
     """Each head of x [tokens, heads, inputs] times its own of weights [heads, inputs, outputs]. All may be views."""
-    if x.is_cuda:
+    if x.is_cuda and invariance.required():
+        multiply_heads_triton(out, x, weights)
+    elif x.is_cuda:
         torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))
+    elif invariance.required():
+        for head, matrix in enumerate(weights):
+            out[:, head] = linear_cpu(x[:, head], matrix.T, None, False)
     else:  # Most CPUs are slow in 16 bits.
         out.copy_(torch.bmm(x.transpose(0, 1).float(), weights.float()).transpose(0, 1))
+
+
+def multiply_heads_triton(out: Tensor, x: Tensor, weights: Tensor) -> None:
+    """Its sums have one order. The lanes of out and of x are adjacent."""
+    heads, inputs, outputs = weights.shape
+    grid = triton.cdiv(len(x), PRODUCT_BLOCK), triton.cdiv(outputs, PRODUCT_BLOCK), heads
+    strides = *out.stride()[:2], *x.stride()[:2], *weights.stride()
+    _multiply_heads[grid](out, x, weights, len(x), inputs, outputs, *strides, PRODUCT_BLOCK, **card.early_launch())
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply_heads(
+    out: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    tokens: int,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    OUT_TOKEN: tl.constexpr,  # Strides, up to BLOCK.
+    OUT_HEAD: tl.constexpr,
+    X_TOKEN: tl.constexpr,
+    X_HEAD: tl.constexpr,
+    WEIGHT_HEAD: tl.constexpr,
+    WEIGHT_INPUT: tl.constexpr,
+    WEIGHT_OUTPUT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    token = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
+    output, head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :], tl.program_id(2)
+    lines, columns = x + token * X_TOKEN + head * X_HEAD, weights + head * WEIGHT_HEAD + output * WEIGHT_OUTPUT
+    total = tl.zeros([BLOCK, BLOCK], tl.float32)
+    for first in range(0, INPUTS, BLOCK // 2):
+        lanes = first + tl.arange(0, BLOCK // 2)
+        part = tl.load(lines + lanes[None, :], (token < tokens) & (lanes < INPUTS)[None, :], 0.0)
+        factors = tl.load(columns + lanes[:, None] * WEIGHT_INPUT, (lanes < INPUTS)[:, None] & (output < OUTPUTS), 0.0)
+        total = tl.dot(part, factors, total, input_precision="ieee")
+    tl.store(out + token * OUT_TOKEN + head * OUT_HEAD + output, total, (token < tokens) & (output < OUTPUTS))
 
 
 def store_latents(absorbed: Tensor, inputs: LatentInputs, tokens: Tokens, cache: PagedKV) -> None:

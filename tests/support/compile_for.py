@@ -10,16 +10,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from cypris_kernels import card
+from cypris_kernels import card, invariance
 from cypris_kernels.activation import ACTIVATIONS, activate_triton
 from cypris_kernels.attention import paged_attention_triton
 from cypris_kernels.experts import Clamp
 from cypris_kernels.experts.gpu import mix_chosen
 from cypris_kernels.experts.routing import Choice, route_triton
 from cypris_kernels.experts.tiles import HOPPER_SHAPES
-from cypris_kernels.latent import LatentInputs, store_latents_triton
-from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
-from cypris_kernels.linear.streaming import linear_triton
+from cypris_kernels.latent import LatentInputs, multiply_heads_triton, store_latents_triton
+from cypris_kernels.linear import linear_triton
 from cypris_kernels.linear.tiles import linear_tile
 from cypris_kernels.lora.gpu import add_low_rank_triton
 from cypris_kernels.lora.slots import Site
@@ -183,6 +182,20 @@ def launch_lora():
     replace_logits_triton(x, x, selection)
 
 
+def launch_invariant():
+    """Only what differs by more than a choice among the tiles above."""
+    invariance.require(True)
+    x, weight = torch.empty(2048, 4096, dtype=torch.bfloat16), torch.empty(4096, 4096, dtype=torch.bfloat16)
+    for tokens in (1, 200, 400, 2048):
+        linear_triton(x[:tokens], weight, weight[0], False)
+    heads = x.view(-1, 32, 128)
+    multiply_heads_triton(heads, heads, weight.view(-1, 128, 128)[:32])
+    step = paged_step([(1, 9), (2, 2)], 32, 8, 128, x.dtype, 64)
+    if card.current().architecture in ("sm_86", "sm_90"):
+        paged_attention_triton(step.queries, 0.1, step.tokens, step.cache, step.work)
+    invariance.require(False)
+
+
 def launch_everything():
     half = torch.bfloat16
     launch_attention(32, 8, 128, half, 64)
@@ -211,17 +224,17 @@ def launch_everything():
         launch_rope(**VARIANTS[variant])
     for outputs, inputs, gated in [(6144, 4096, False), (4096, 14336, False), (28672, 4096, True), (1024, 2048, False)]:
         weight = torch.empty(outputs, inputs, dtype=half)
-        for tokens in (1, 32, 64, 128):
-            if tile := linear_tile(tokens, weight, gated):
-                linear_triton(torch.empty(tokens, inputs, dtype=half), weight, None, gated, tile)
-        if gated and fills_the_card(2048, weight):
-            gated_linear_triton(torch.empty(2048, inputs, dtype=half), weight)
+        for tokens in (1, 32, 64, 128, 2048):
+            if linear_tile(tokens, weight, gated):
+                linear_triton(torch.empty(tokens, inputs, dtype=half), weight, None, gated)
 
     launch_packed()
     launch_experts()
     launch_mamba()
     launch_lora()
     launch_sampling()
+    if card.current().nvidia:
+        launch_invariant()
 
 
 def races_in(kernel):

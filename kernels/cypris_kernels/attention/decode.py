@@ -11,14 +11,14 @@ from cypris_kernels import card
 from cypris_kernels.attention.flash import (
     LOWEST,
     Context,
-    Layout,
     Parts,
     attend,
     common_arguments,
     empty_softmax,
     head_scales,
     heads_of,
-    latent_pieces,
+    load_queries,
+    store_heads,
     with_sinks,
 )
 from cypris_kernels.attention.tiles import attention_tile
@@ -68,69 +68,44 @@ def _decode(
     page_table: tl.tensor,
     table_stride: int,
     scale: float,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    FLOAT8: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    ROTARY: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_R: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    HEADS: tl.constexpr = KV_HEADS * GROUP
-    LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW, FLOAT8, SOFT_CAP, ROTARY, BLOCK_R)
-    INDEX: tl.constexpr = tl.int64 if ROTARY else tl.int32  # A token's latent queries can have 2**16 elements.
+    GROUP: tl.constexpr = LAYOUT.GROUP
+    HEADS: tl.constexpr = LAYOUT.KV_HEADS * GROUP
+    INDEX: tl.constexpr = tl.int64 if LAYOUT.ROTARY else tl.int32  # A token's latent queries can have 2**16 elements.
     kv_head, item = tl.program_id(0), tl.program_id(1)
     token, row, split, splits, shared, first_slot, slots, position = _read_item(items, item, positions)
     scale, gain = head_scales(scale, cache_scales, kv_head, LAYOUT)
     await_inputs(EARLY)
     while splits > 0:
         earliest, start, end = _span(position, split, splits, shared, LAYOUT)
-        member, lanes = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
-        inside = (member < GROUP)[:, None] & (lanes < HEAD_SIZE)
-        offsets = member[:, None] * HEAD_SIZE + lanes
-        token_heads = token.to(INDEX) * HEADS + kv_head * GROUP
-        if ROTARY:
-            q = latent_pieces(queries, token_heads + member, member < GROUP, BLOCK_D, LAYOUT)
-        else:
-            q = tl.load(queries + token_heads * HEAD_SIZE + offsets, inside, 0.0)
+        member, token_heads = tl.arange(0, LAYOUT.BLOCK_M), token.to(INDEX) * HEADS + kv_head * GROUP
+        q = load_queries(queries, token_heads + member, member < GROUP, LAYOUT)
         context = Context(keys, values, kv_head, page_table + row * table_stride, earliest, scale)
-        softmax, q_positions = empty_softmax(BLOCK_M, BLOCK_D), position + tl.zeros_like(member)
+        softmax, q_positions = empty_softmax(LAYOUT.BLOCK_M, LAYOUT.BLOCK_D), position + tl.zeros_like(member)
         if sinks is not None:
             softmax = with_sinks(softmax, sinks + kv_head * GROUP + member, (member < GROUP) & (split == 0))
         total, mass, peak = attend(softmax, q, q_positions, context, start, end, LAYOUT, True)
         mass = tl.where(mass == 0, 1.0, mass)  # An empty split; its peak keeps it out of the merge.
 
         if slots == 1:
-            tl.store(out + token_heads * HEAD_SIZE + offsets, total * gain / mass[:, None], inside)
+            store_heads(out, token_heads + member, member < GROUP, total * gain / mass[:, None], LAYOUT)
         else:
             first_heads = first_slot.to(INDEX) * HEADS + kv_head * GROUP
             slot_heads = first_heads + (slots - splits + split) * HEADS
-            tl.store(partials + slot_heads * HEAD_SIZE + offsets, total * gain / mass[:, None], inside)
+            store_heads(partials, slot_heads + member, member < GROUP, total * gain / mass[:, None], LAYOUT)
             tl.store(log_masses + slot_heads + member, peak + tl.log2(mass), member < GROUP)
             tl.debug_barrier()  # One thread announces the arrival, for the stores of all.
-            counter = arrivals + first_slot * KV_HEADS + kv_head
+            counter = arrivals + first_slot * LAYOUT.KV_HEADS + kv_head
             if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
                 tl.store(counter, 0)
-                _merge(
-                    out + token_heads * HEAD_SIZE,
-                    partials + first_heads * HEAD_SIZE,
-                    log_masses + first_heads,
-                    slots,
-                    HEADS,
-                    GROUP,
-                    HEAD_SIZE,
-                    BLOCK_SPLITS,
-                    BLOCK_GROUP,
-                    BLOCK_D,
-                )
+                own_partials, own_masses = partials + first_heads * LAYOUT.HEAD_SIZE, log_masses + first_heads
+                merged = _merge(own_partials, own_masses, slots, LAYOUT, BLOCK_SPLITS, BLOCK_GROUP)
+                members = tl.arange(0, BLOCK_GROUP)
+                store_heads(out, token_heads + members, members < GROUP, merged, LAYOUT)
 
         item = tl.minimum(item + tl.num_programs(1), last_item)
         token, row, split, splits, shared, first_slot, slots, position = _read_item(items, item, positions)
@@ -159,23 +134,20 @@ def _read_item(items: tl.tensor, item: tl.tensor, positions: tl.tensor) -> tl.tu
 
 @triton.jit
 def _merge(
-    out: tl.tensor,
     partials: tl.tensor,
     log_masses: tl.tensor,
     splits: tl.tensor,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> None:
-    member, lanes = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_D)
-    total, mass, peak = empty_softmax(BLOCK_GROUP, BLOCK_D)
+) -> tl.tensor:
+    HEAD_SIZE: tl.constexpr = LAYOUT.HEAD_SIZE
+    member, lanes = tl.arange(0, BLOCK_GROUP), tl.arange(0, LAYOUT.BLOCK_D)
+    total, mass, peak = empty_softmax(BLOCK_GROUP, LAYOUT.BLOCK_D)
     for first in range(0, splits, BLOCK_SPLITS):
         split = first + tl.arange(0, BLOCK_SPLITS)
-        head = split[:, None] * HEADS + member[None, :]
-        present = (split < splits)[:, None] & (member < GROUP)[None, :]
+        head = split[:, None] * (LAYOUT.KV_HEADS * LAYOUT.GROUP) + member[None, :]
+        present = (split < splits)[:, None] & (member < LAYOUT.GROUP)[None, :]
         # .cg bypasses this multiprocessor's cache, which other programs' stores do not update.
         log_mass = tl.load(log_masses + head, present, LOWEST, cache_modifier=".cg")
         offsets = head[:, :, None] * HEAD_SIZE + lanes[None, None, :]
@@ -184,5 +156,4 @@ def _merge(
         weights, decay = tl.exp2(log_mass - new_peak[None, :]), tl.exp2(peak - new_peak)
         total = total * decay[:, None] + tl.sum(part * weights[:, :, None], 0)
         mass, peak = mass * decay + tl.sum(weights, 0), new_peak
-    inside = (member < GROUP)[:, None] & (lanes < HEAD_SIZE)[None, :]
-    tl.store(out + member[:, None] * HEAD_SIZE + lanes[None, :], total / mass[:, None], inside)
+    return total / mass[:, None]

@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, invariance
 from cypris_kernels.attention.tiles import Heads, Tile
-from cypris_kernels.float8 import float8_of, widen, widening_factor
+from cypris_kernels.float8 import Float8, float8_of, widen, widening_factor
 from cypris_kernels.paged import PagedKV, Scoring
 
 # The running maximum starts finite, so that a row which has seen no position yields zeros and not NaN.
@@ -52,15 +52,21 @@ class Context(NamedTuple):
 
 
 class Layout(NamedTuple):
-    BLOCK_N: tl.constexpr
-    KV_HEADS: tl.constexpr
-    HEAD_SIZE: tl.constexpr
-    PAGE: tl.constexpr
-    WINDOW: tl.constexpr
-    FLOAT8: tl.constexpr  # Or None.
-    SOFT_CAP: tl.constexpr  # In base 2, or 0.
-    ROTARY: tl.constexpr  # The lanes that follow a latent, or 0.
-    BLOCK_R: tl.constexpr
+    """All that a kernel knows of its layer and its tile when it is compiled."""
+
+    KV_HEADS: int  # Or groups of a latent's heads.
+    GROUP: int
+    HEAD_SIZE: int
+    PAGE: int
+    WINDOW: int
+    FLOAT8: Float8 | None
+    SOFT_CAP: float  # In base 2, or 0.
+    ROTARY: int  # The lanes that follow a latent, or 0.
+    BLOCK_M: int
+    BLOCK_N: int
+    BLOCK_D: int
+    BLOCK_R: int
+    INVARIANT: bool
 
 
 def heads_of(queries: Tensor, cache: PagedKV) -> Heads:
@@ -70,6 +76,21 @@ def heads_of(queries: Tensor, cache: PagedKV) -> Heads:
 
 def common_arguments(scoring: Scoring, cache: PagedKV, heads: Heads, tile: Tile) -> dict[str, Any]:
     keys, values = cache.viewed(float8_as=torch.int16)
+    layout = Layout(
+        KV_HEADS=heads.groups,
+        GROUP=heads.group,
+        HEAD_SIZE=heads.size,
+        PAGE=cache.keys.shape[2],
+        WINDOW=cache.window or 0,
+        FLOAT8=float8_of(cache.keys.dtype),
+        SOFT_CAP=(scoring.soft_cap or 0) * LOG2_E.value,
+        ROTARY=heads.rotary,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.positions,
+        BLOCK_D=heads.padded_size,
+        BLOCK_R=heads.padded(heads.rotary) if heads.rotary else 0,
+        INVARIANT=invariance.required(),
+    )
     return {
         "keys": keys,
         "values": values,
@@ -77,18 +98,7 @@ def common_arguments(scoring: Scoring, cache: PagedKV, heads: Heads, tile: Tile)
         "page_table": cache.page_table,
         "table_stride": cache.page_table.stride(0),
         "scale": scoring.scale * LOG2_E.value,  # The kernels use base 2.
-        "KV_HEADS": heads.groups,
-        "GROUP": heads.group,
-        "HEAD_SIZE": heads.size,
-        "PAGE": cache.keys.shape[2],
-        "WINDOW": cache.window or 0,
-        "FLOAT8": float8_of(cache.keys.dtype),
-        "SOFT_CAP": (scoring.soft_cap or 0) * LOG2_E.value,
-        "ROTARY": heads.rotary,
-        "BLOCK_M": tile.rows,
-        "BLOCK_N": tile.positions,
-        "BLOCK_D": heads.padded_size,
-        "BLOCK_R": heads.padded(heads.rotary) if heads.rotary else 0,
+        "LAYOUT": layout,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
         **card.early_launch(),
@@ -98,31 +108,46 @@ def common_arguments(scoring: Scoring, cache: PagedKV, heads: Heads, tile: Tile)
 @triton.jit
 def head_scales(scale: tl.tensor, cache_scales: tl.tensor, kv_head: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
     """What a head's scores and its results are multiplied by."""
+    FLOAT8: tl.constexpr = LAYOUT.FLOAT8
     gain = 1.0
-    if LAYOUT.FLOAT8 is not None:
+    if FLOAT8 is not None:
         if LAYOUT.ROTARY:
-            gain = tl.load(cache_scales) * widening_factor(LAYOUT.FLOAT8)
+            gain = tl.load(cache_scales) * widening_factor(FLOAT8)
             scale *= gain
         else:
-            scale *= tl.load(cache_scales + kv_head) * widening_factor(LAYOUT.FLOAT8)
-            gain = tl.load(cache_scales + LAYOUT.KV_HEADS + kv_head) * widening_factor(LAYOUT.FLOAT8)
+            scale *= tl.load(cache_scales + kv_head) * widening_factor(FLOAT8)
+            gain = tl.load(cache_scales + LAYOUT.KV_HEADS + kv_head) * widening_factor(FLOAT8)
     return scale, gain
 
 
 @triton.jit
-def latent_pieces(
-    source: tl.tensor,
-    lines: tl.tensor,
-    present: tl.tensor,
-    BLOCK_D: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    PACKED: tl.constexpr = 1,
+def load_queries(queries: tl.tensor, heads: tl.tensor, present: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """As `attend` takes them. `heads` count through all tokens."""
+    if LAYOUT.ROTARY:
+        q = _latent_pieces(queries, heads, present, LAYOUT)
+    else:
+        lanes = tl.arange(0, LAYOUT.BLOCK_D)[None, :]
+        inside = present[:, None] & (lanes < LAYOUT.HEAD_SIZE)
+        q = tl.load(queries + heads[:, None] * LAYOUT.HEAD_SIZE + lanes, inside, 0.0)
+    return q
+
+
+@triton.jit
+def store_heads(out: tl.tensor, heads: tl.tensor, present: tl.tensor, lines: tl.tensor, LAYOUT: tl.constexpr) -> None:
+    lanes = tl.arange(0, LAYOUT.BLOCK_D)[None, :]
+    tl.store(out + heads[:, None] * LAYOUT.HEAD_SIZE + lanes, lines, present[:, None] & (lanes < LAYOUT.HEAD_SIZE))
+
+
+@triton.jit
+def _latent_pieces(
+    source: tl.tensor, lines: tl.tensor, present: tl.tensor, LAYOUT: tl.constexpr, PACKED: tl.constexpr = 1
 ) -> tl.tuple:
     """The latents and the rotary lanes of some lines of the queries, or of the cache."""
     LATENT: tl.constexpr = LAYOUT.HEAD_SIZE // PACKED
     ROTARY: tl.constexpr = LAYOUT.ROTARY // PACKED
     starts = source + lines.to(tl.int64)[:, None] * (LATENT + ROTARY)
-    lanes, rotary_lanes = tl.arange(0, BLOCK_D // PACKED)[None, :], tl.arange(0, LAYOUT.BLOCK_R // PACKED)[None, :]
+    lanes = tl.arange(0, LAYOUT.BLOCK_D // PACKED)[None, :]
+    rotary_lanes = tl.arange(0, LAYOUT.BLOCK_R // PACKED)[None, :]
     latents = tl.load(starts + lanes, present[:, None] & (lanes < LATENT), 0)
     return latents, tl.load(starts + LATENT + rotary_lanes, present[:, None] & (rotary_lanes < ROTARY), 0)
 
@@ -143,7 +168,7 @@ def with_sinks(softmax: Softmax, sinks: tl.tensor, counted: tl.tensor) -> Softma
 @triton.jit
 def attend(
     softmax: Softmax,
-    q: tl.tensor,  # [rows, padded head size], or the two `latent_pieces`.
+    q: tl.tensor,  # [rows, padded head size], or a latent and its rotary lanes.
     q_positions: tl.tensor,  # [rows]. Only a masked loop reads it.
     context: Context,
     start: tl.tensor,  # A multiple of BLOCK_N.
@@ -159,8 +184,7 @@ def attend(
     PACKED: tl.constexpr = 1 if FLOAT8 is None else 2
     WIDTH: tl.constexpr = LAYOUT.HEAD_SIZE // PACKED
     total, mass, peak = softmax
-    BLOCK_D: tl.constexpr = total.shape[1]
-    steps, lanes = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D // PACKED)[None, :]
+    steps, lanes = tl.arange(0, BLOCK_N), tl.arange(0, LAYOUT.BLOCK_D // PACKED)[None, :]
     if LAYOUT.ROTARY:
         q, q_rotary = q
         if FLOAT8 is not None:
@@ -186,7 +210,7 @@ def attend(
             held = (positions >= context.earliest) & (positions < end)
             present &= held[:, None]
         if LAYOUT.ROTARY:
-            k, k_rotary = latent_pieces(context.k, lines, held, BLOCK_D, LAYOUT, PACKED)
+            k, k_rotary = _latent_pieces(context.k, lines, held, LAYOUT, PACKED)
             v = k
         elif DESCRIBED:
             k, v = context.k.load([line, 0]), context.v.load([line, 0])
@@ -204,14 +228,24 @@ def attend(
                 visible &= positions[None, :] > q_positions[:, None] - LAYOUT.WINDOW
             scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
+        if LAYOUT.INVARIANT:  # Left to the compiler, a product might be fused in one kernel and rounded in another.
+            weights, decay = tl.exp2(tl.fma(scores, scale, -new_peak[:, None])), tl.exp2(peak - new_peak)
+            mass = tl.fma(mass, decay, _sum_in_any_order(weights))
+        else:
+            weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+            mass = mass * decay + tl.sum(weights, 1)
         total = _add_values(total, decay[:, None], weights, v, FLOAT8)
         peak = new_peak
     if FLOAT8 is not None:
         total = tl.interleave(total[0], total[1])
     return Softmax(total, mass, peak)
+
+
+@triton.jit
+def _sum_in_any_order(weights: tl.tensor) -> tl.tensor:
+    """Of each row, as integers: the order depends on the tile's layout. Added to 1, a weight is in steps of 2**-23."""
+    steps = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+    return tl.sum(steps, 1).to(tl.float32) * 2.0**-23
 
 
 @triton.jit

@@ -9,13 +9,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from cypris_kernels import card
 from cypris_kernels.attention.flash import (
     Context,
-    Layout,
     attend,
     common_arguments,
     empty_softmax,
     head_scales,
     heads_of,
-    latent_pieces,
+    load_queries,
+    store_heads,
     with_sinks,
 )
 from cypris_kernels.attention.tiles import Heads, Tile, attention_tile
@@ -72,21 +72,13 @@ def _prefill(
     page_table: tl.tensor,
     table_stride: int,
     scale: float,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    FLOAT8: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    ROTARY: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_R: tl.constexpr,
+    LAYOUT: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW, FLOAT8, SOFT_CAP, ROTARY, BLOCK_R)
+    GROUP: tl.constexpr = LAYOUT.GROUP
+    WINDOW: tl.constexpr = LAYOUT.WINDOW
+    BLOCK_M: tl.constexpr = LAYOUT.BLOCK_M
+    BLOCK_N: tl.constexpr = LAYOUT.BLOCK_N
     kv_head, item = tl.program_id(0), tl.program_id(1)
     count = tl.load(items + 3 * item + 2)
     scale, gain = head_scales(scale, cache_scales, kv_head, LAYOUT)
@@ -95,19 +87,13 @@ def _prefill(
         first_token, row = tl.load(items + 3 * item), tl.load(items + 3 * item + 1)
         first_position = tl.load(positions + first_token)
         token, member = tl.arange(0, BLOCK_M) // GROUP, tl.arange(0, BLOCK_M) % GROUP
-        lanes = tl.arange(0, BLOCK_D)[None, :]
-        head = (first_token + token).to(tl.int64) * (KV_HEADS * GROUP) + kv_head * GROUP + member
-        offsets = head[:, None] * HEAD_SIZE + lanes
-        inside = (token < count)[:, None] & (lanes < HEAD_SIZE)
-        if ROTARY:
-            q = latent_pieces(queries, head, token < count, BLOCK_D, LAYOUT)
-        else:
-            q = tl.load(queries + offsets, inside, 0.0)
+        head = (first_token + token).to(tl.int64) * (LAYOUT.KV_HEADS * GROUP) + kv_head * GROUP + member
+        q = load_queries(queries, head, token < count, LAYOUT)
         q_positions = first_position + tl.minimum(token, count - 1)
 
         earliest = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW else 0
         context = Context(keys, values, kv_head, page_table + row * table_stride, earliest, scale)
-        softmax = empty_softmax(BLOCK_M, BLOCK_D)
+        softmax = empty_softmax(BLOCK_M, LAYOUT.BLOCK_D)
         if sinks is not None:
             softmax = with_sinks(softmax, sinks + kv_head * GROUP + member, token < count)
         # Tiles that every row sees whole lie between `clear` and `diagonal`, and need no mask.
@@ -127,7 +113,7 @@ def _prefill(
         else:
             softmax = attend(softmax, q, q_positions, context, clear, diagonal, LAYOUT, False)
         softmax = attend(softmax, q, q_positions, context, diagonal, end, LAYOUT, True, q_reaches=q_reaches)
-        tl.store(out + offsets, softmax.total * gain / softmax.mass[:, None], inside)
+        store_heads(out, head, token < count, softmax.total * gain / softmax.mass[:, None], LAYOUT)
 
         item = tl.minimum(item + tl.num_programs(1), last_item)
         count = tl.load(items + 3 * item + 2)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from cypris_kernels.attention.flash import (
     Context,
-    Layout,
     Parts,
     attend,
     common_arguments,
     empty_softmax,
     head_scales,
     heads_of,
-    latent_pieces,
+    load_queries,
+    store_heads,
 )
 from cypris_kernels.attention.tiles import attention_tile
 from cypris_kernels.attention.work import SharedWork
@@ -48,41 +48,26 @@ def _shared(
     page_table: tl.tensor,
     table_stride: int,
     scale: float,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    FLOAT8: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    ROTARY: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_R: tl.constexpr,
+    LAYOUT: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    tl.static_assert(WINDOW == 0, "tokens with a window do not see the same prefix")
-    LAYOUT: tl.constexpr = Layout(BLOCK_N, KV_HEADS, HEAD_SIZE, PAGE, WINDOW, FLOAT8, SOFT_CAP, ROTARY, BLOCK_R)
-    HEADS: tl.constexpr = KV_HEADS * GROUP
+    tl.static_assert(LAYOUT.WINDOW == 0, "tokens with a window do not see the same prefix")
+    GROUP: tl.constexpr = LAYOUT.GROUP
+    BLOCK_M: tl.constexpr = LAYOUT.BLOCK_M
+    INDEX: tl.constexpr = tl.int64 if LAYOUT.ROTARY else tl.int32
+    HEADS: tl.constexpr = LAYOUT.KV_HEADS * GROUP
     kv_head, item = tl.program_id(0), items + 6 * tl.program_id(1)
     row, first_member, count = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     start, end, split = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     member, head = tl.arange(0, BLOCK_M) // GROUP, kv_head * GROUP + tl.arange(0, BLOCK_M) % GROUP
     token = tl.load(members + 2 * (first_member + member), member < count)
-    slot = (
-        tl.load(members + 2 * (first_member + member) + 1, member < count).to(tl.int64 if ROTARY else tl.int32) + split
-    )
+    slot = tl.load(members + 2 * (first_member + member) + 1, member < count).to(INDEX) + split
     scale, gain = head_scales(scale, cache_scales, kv_head, LAYOUT)
     await_inputs(EARLY)
     if count > 0:
-        lanes = tl.arange(0, BLOCK_D)[None, :]
-        inside = (member < count)[:, None] & (lanes < HEAD_SIZE)
-        if ROTARY:
-            q = latent_pieces(queries, token * HEADS + head, member < count, BLOCK_D, LAYOUT)
-        else:
-            q = tl.load(queries + (token * HEADS + head)[:, None] * HEAD_SIZE + lanes, inside, 0.0)
+        q = load_queries(queries, token * HEADS + head, member < count, LAYOUT)
+        softmax = empty_softmax(BLOCK_M, LAYOUT.BLOCK_D)
         context = Context(keys, values, kv_head, page_table + row * table_stride, 0, scale)
-        total, mass, peak = attend(empty_softmax(BLOCK_M, BLOCK_D), q, None, context, start, end, LAYOUT, False)
-        tl.store(partials + (slot * HEADS + head)[:, None] * HEAD_SIZE + lanes, total * gain / mass[:, None], inside)
+        total, mass, peak = attend(softmax, q, None, context, start, end, LAYOUT, False)
+        store_heads(partials, slot * HEADS + head, member < count, total * gain / mass[:, None], LAYOUT)
         tl.store(log_masses + slot * HEADS + head, peak + tl.log2(mass), member < count)

@@ -1,10 +1,10 @@
 """Tile sizes of the attention kernels: measured ones, or else the first that fits the card's shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton
 
-from cypris_kernels import card, tile_table
+from cypris_kernels import card, invariance, tile_table
 
 MOST_LATENT_HEADS = 16  # In a program. Their sums, of 512 lanes each, take a good part of its registers.
 
@@ -69,6 +69,14 @@ def table_key(kernel: str, heads: Heads) -> str:
 
 
 def attention_tile(kernel: str, heads: Heads) -> Tile:
+    """The softmax is rescaled after each tile, so invariant kernels must agree on where tiles end."""
+    tile = _fastest_tile(kernel, heads)
+    if not invariance.required():
+        return tile
+    return replace(tile, positions=min(_fastest_tile(each, heads).positions for each in ("prefill", "decode")))
+
+
+def _fastest_tile(kernel: str, heads: Heads) -> Tile:
     """A tile holds at least one token's whole group of query heads."""
     group = triton.next_power_of_2(heads.group)
     if (measured := tile_table.measured(table_key(kernel, heads))) and measured[0] >= group:

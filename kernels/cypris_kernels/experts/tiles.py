@@ -10,9 +10,10 @@ from typing import NamedTuple
 import triton
 from torch import Tensor
 
-from cypris_kernels import card, tile_table
+from cypris_kernels import card, invariance, tile_table
 from cypris_kernels.experts.products import Product
 from cypris_kernels.experts.weights import Experts, Projection
+from cypris_kernels.packed.decode import INVARIANT_TOKENS
 from cypris_kernels.packed.gpu import suits_hopper
 from cypris_kernels.packed.layout import Packed
 from cypris_kernels.packed.tiles import Shape
@@ -43,10 +44,12 @@ class Tile(NamedTuple):
 
 def routing_tile(tokens: int, weight: Tensor) -> Tile:
     (count, hidden), size = weight.shape, weight.element_size()
-    if tokens <= 4:
+    if tokens <= 4 and not invariance.required():
         return Tile(1, 1, min(2048, triton.next_power_of_2(hidden)), 1)
     warps = 4 if count <= 128 else 8  # One program holds all the scores of its tokens in registers.
-    return Tile(16, 16, 512 // size, warps, 3) if tokens <= 512 else Tile(32, 64, 256 // size, warps, 3)
+    if tokens <= 512 or invariance.required():  # The tile orders the softmax's sum.
+        return Tile(16, 16, 512 // size, warps, 3)
+    return Tile(32, 64, 256 // size, warps, 3)
 
 
 def height_key(pairs: int, experts: Experts) -> str:
@@ -55,6 +58,16 @@ def height_key(pairs: int, experts: Experts) -> str:
 
 
 def height_of(tokens: int, chosen: int, experts: Experts, element_size: int) -> int:
+    height = _fastest_height(tokens, chosen, experts, element_size)
+    if not invariance.required():
+        return height
+    packed = [part for part in (*experts.gate_up, experts.down) if isinstance(part.weight, Packed)]
+    if all(hopper_shape(experts, part, 16, element_size) for part in packed):
+        return max(height, 16)  # All heights that use matrix instructions give the same bits.
+    return INVARIANT_TOKENS
+
+
+def _fastest_height(tokens: int, chosen: int, experts: Experts, element_size: int) -> int:
     if tokens == 1:
         return 1
     load, plain = tokens * chosen / experts.count, experts.down.bits >= 16

@@ -10,9 +10,9 @@ from torch import Tensor
 from cypris_kernels import cpu
 from cypris_kernels.activation import silu_gate, silu_gate_reference
 from cypris_kernels.cpu.matmul import linear_cpu
-from cypris_kernels.linear.gated import fills_the_card, gated_linear_triton
-from cypris_kernels.linear.streaming import linear_triton
-from cypris_kernels.linear.tiles import linear_tile
+from cypris_kernels.linear.persistent import persistent_linear
+from cypris_kernels.linear.streaming import streaming_linear
+from cypris_kernels.linear.tiles import PersistentTile, StreamingTile, linear_tile
 
 WIDEN_FROM_TOKENS = 8  # From here on, a CPU is faster converting 16-bit weights than multiplying in 16 bits.
 WIDENED_AT_ONCE = 2**22  # Elements. A whole head in float32 would take gigabytes.
@@ -22,10 +22,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gated: bool
     """x [tokens, inputs] times weight [outputs, inputs] transposed. `gated` applies `silu_gate` to the result."""
     if cpu.takes(x):
         return linear_cpu(x, weight, bias, gated)
-    if x.is_cuda and (tile := linear_tile(len(x), weight, gated)):
-        return linear_triton(x, weight, bias, gated, tile)
-    if x.is_cuda and gated and bias is None and fills_the_card(len(x), weight):
-        return gated_linear_triton(x, weight)
+    return (linear_triton if x.is_cuda else linear_reference)(x, weight, bias, gated)
+
+
+def linear_triton(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+    match tile := linear_tile(len(x), weight, gated):
+        case StreamingTile():
+            return streaming_linear(x.contiguous(), weight, bias, gated, tile)
+        case PersistentTile():
+            return persistent_linear(x.contiguous(), weight, bias, gated, tile)
     return linear_reference(x, weight, bias, gated)
 
 

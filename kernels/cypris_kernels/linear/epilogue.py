@@ -24,6 +24,15 @@ def weight_rows(outputs: tl.tensor, GATED: tl.constexpr, BLOCK_N: tl.constexpr) 
 
 
 @triton.jit
+def own_tokens(
+    out: tl.tensor, x: tl.tensor, tokens: tl.tensor, out_width: tl.tensor, x_width: tl.tensor, BLOCK_M: tl.constexpr
+) -> tl.tuple:
+    """The first three, from this program's first token on. Only a product that is not split has several such blocks."""
+    first = tl.program_id(2) * BLOCK_M
+    return out + first.to(tl.int64) * out_width, x + first.to(tl.int64) * x_width, tokens - first
+
+
+@triton.jit
 def finish(
     out: tl.tensor,
     result: tl.tensor,  # [tokens of the tile, rows]

@@ -1,4 +1,7 @@
-"""Matrix products for a few tokens, whose whole cost is to stream the weights through the card once."""
+"""Matrix products for a few tokens, whose whole cost is to stream the weights through the card once.
+
+More tokens than a tile has go in blocks, each of which streams them again.
+"""
 
 import torch
 import triton
@@ -7,11 +10,11 @@ from torch import Tensor
 
 from cypris_kernels import card
 from cypris_kernels.card import await_inputs
-from cypris_kernels.linear.epilogue import MOST_SPLIT_BLOCKS, arrivals_on, finish, finish_split, weight_rows
-from cypris_kernels.linear.tiles import LinearTile
+from cypris_kernels.linear.epilogue import MOST_SPLIT_BLOCKS, arrivals_on, finish, finish_split, own_tokens, weight_rows
+from cypris_kernels.linear.tiles import StreamingTile
 
 
-def linear_triton(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: LinearTile) -> Tensor:
+def streaming_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: StreamingTile) -> Tensor:
     outputs, inputs = weight.shape
     out = x.new_empty(len(x), outputs // 2 if gated else outputs)
     blocks = triton.cdiv(outputs, tile.outputs)
@@ -19,9 +22,11 @@ def linear_triton(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, t
     if tile.tokens == 1:
         _matrix_vector[(blocks,)](out, x, weight, bias, outputs, inputs, **shared, **card.early_launch())
         return out
-    assert tile.splits == 1 or blocks <= MOST_SPLIT_BLOCKS
-    partials = x.new_empty(blocks, tile.splits, tile.tokens, tile.outputs, dtype=torch.float32)
-    _matrix_matrix[(blocks, tile.splits)](
+    assert tile.splits == 1 or (blocks <= MOST_SPLIT_BLOCKS and len(x) <= tile.tokens)
+    partials = x.new_empty(
+        blocks if tile.splits > 1 else 1, tile.splits, tile.tokens, tile.outputs, dtype=torch.float32
+    )
+    _matrix_matrix[(blocks, tile.splits, triton.cdiv(len(x), tile.tokens))](
         out,
         x,
         weight,
@@ -92,6 +97,7 @@ def _matrix_matrix(
     split, turns = tl.program_id(1), tl.cdiv(inputs, BLOCK_K)
     start, end = turns * split // SPLITS * BLOCK_K, turns * (split + 1) // SPLITS * BLOCK_K
     rows = weight_rows(outputs, GATED, BLOCK_N)
+    out, x, tokens = own_tokens(out, x, tokens, outputs // 2 if GATED else outputs, inputs, BLOCK_M)
     await_inputs(EARLY)
 
     token, lanes = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_K)[None, :]
@@ -99,6 +105,7 @@ def _matrix_matrix(
     for first in range(start, end, BLOCK_K):
         inside = lanes < (BLOCK_K if EVEN else inputs - first)
         w = tl.load(weight + rows[:, None] * inputs + first + lanes, inside, 0.0, eviction_policy="evict_first")
-        total = tl.dot(w, tl.trans(tl.load(x + token * inputs + first + lanes, inside & (token < tokens), 0.0)), total)
+        part = tl.load(x + token * inputs + first + lanes, inside & (token < tokens), 0.0)
+        total = tl.dot(w, tl.trans(part), total, input_precision="ieee")
 
     finish_split(out, tl.trans(total), bias, partials, arrivals, rows, tokens, outputs, GATED, SPLITS)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, invariance
 from cypris_kernels.lora.grouping import LOW, TALL
 from cypris_kernels.lora.slots import Site, Slots, Tiles
 
@@ -33,12 +33,12 @@ class Low(NamedTuple):
 
 def new_low(x: Tensor, site: Site, slots: Slots, tiles: Tiles) -> Low:
     shape = tiles.tokens.numel(), len(site.outputs) * slots.most_rank
-    splits = triton.cdiv(site.inputs, TILES[tiles.height].span)
+    splits = triton.cdiv(site.inputs, _tile_of(tiles).span)
     return Low(x.new_empty(shape), x.new_empty(splits, *shape, dtype=torch.float32))
 
 
 def go_down(low: Low, x: Tensor, site: Site, slots: Slots, tiles: Tiles) -> None:
-    (splits, _, lanes), tile = low.partials.shape, TILES[tiles.height]
+    (splits, _, lanes), tile = low.partials.shape, _tile_of(tiles)
     block = min(tile.lanes, triton.next_power_of_2(lanes))
     _down[(len(tiles.slots) * triton.cdiv(lanes, block), splits)](
         low,
@@ -59,6 +59,11 @@ def go_down(low: Low, x: Tensor, site: Site, slots: Slots, tiles: Tiles) -> None
         num_stages=tile.stages if card.current().nvidia else min(2, tile.stages),
         **slots.strides,
     )
+
+
+def _tile_of(tiles: Tiles) -> DownTile:
+    tile = TILES[tiles.height]
+    return tile._replace(span=LEAST_SPAN) if invariance.required() else tile
 
 
 @triton.jit(do_not_specialize=["entry"])

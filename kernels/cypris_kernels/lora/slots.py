@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from cypris_kernels import invariance
+
 GRAIN = 16  # Ranks are padded to multiples of this, and matrices start on them.
 MOST_PARTS = 3
 NO_TOKEN = -1
@@ -59,12 +61,16 @@ class Selection:
 
     @cached_property
     def members(self) -> list[tuple[int, list[list[int]], Tensor | slice]]:
-        """For the host: each slot in use, with its directory and its tokens."""
+        """For the host: each slot in use, with its directory and its tokens.
+
+        torch's products round by their shape, so where that must not show, a slot is listed for each of its tokens.
+        """
         found: list[tuple[int, list[list[int]], Tensor | slice]] = []
         for slot in set(self.token_slots.tolist()) - {len(self.slots.weights)}:
             own = (self.token_slots == slot).nonzero()[:, 0]
-            first, end = int(own[0]), int(own[-1]) + 1
-            found.append(
-                (slot, self.slots.directory[slot].tolist(), slice(first, end) if end - first == len(own) else own)
-            )
+            first, end, directory = int(own[0]), int(own[-1]) + 1, self.slots.directory[slot].tolist()
+            if invariance.required():
+                found += [(slot, directory, slice(token, token + 1)) for token in own.tolist()]
+            else:
+                found.append((slot, directory, slice(first, end) if end - first == len(own) else own))
         return found

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from cypris_kernels.card import await_inputs
+from cypris_kernels.cpu.by_token import by_token
 from cypris_kernels.mamba.state import UNSPECIALIZED, PagedState, Runs, Tile, launches, read_run, state_offsets
 
 SINGLE, LONGER = Tile(1, 128, 4, 64), Tile(32, 64, 4, 8)
@@ -31,7 +32,7 @@ def convolve_reference(
         total = inputs.new_zeros(()) if bias is None else bias.float()
         for tap, factors in enumerate(weight.T.contiguous().float()):
             total = torch.addcmul(total, inputs[tap : tap + len(tokens)], factors)
-        out[tokens] = silu(total).to(x.dtype)
+        out[tokens] = by_token(silu, total.flatten(0, 1)).view_as(total).to(x.dtype)
     return out
 
 

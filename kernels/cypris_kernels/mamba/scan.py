@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from cypris_kernels.card import await_inputs
+from cypris_kernels.cpu.by_token import by_token
 from cypris_kernels.mamba.state import UNSPECIALIZED, PagedState, Runs, Tile, launches, read_run, state_offsets
 
 # For 16 modes. With more, a tile has fewer channels.
@@ -51,7 +52,7 @@ def selective_scan_reference(
     inputs: ScanInputs, weights: ScanWeights, positions: Tensor, state: PagedState, runs: Runs
 ) -> Tensor:
     x, gate, steps, into, out_of = (part.float() for part in inputs)
-    steps, rates = softplus(steps + weights.step_bias), -weights.log_rates.float().exp()
+    steps, rates = by_token(softplus, steps + weights.step_bias), -weights.log_rates.float().exp()
     out, pushes, at_once = x * weights.skip, steps * x, max(1, ELEMENTS_AT_ONCE // rates.numel())
     for all_tokens, all_rows in runs.rectangles():
         for tokens, rows in zip(all_tokens.split(at_once, dim=1), all_rows.split(at_once), strict=True):
@@ -60,9 +61,9 @@ def selective_scan_reference(
                 decays, states = (steps[piece, :, None] * rates).exp_(), pushes[piece, :, None] * into[piece, None]
                 for decay, following in zip(decays, states, strict=True):
                     current = following.addcmul_(decay, current)
-                out[piece] += (states @ out_of[piece, :, None])[..., 0]
+                out[piece] += (states * out_of[piece, None]).sum(-1)  # A product would sum by its shape.
             state.write(rows, current)
-    return (out * silu(gate)).to(inputs.x.dtype)
+    return (out * by_token(silu, gate)).to(inputs.x.dtype)
 
 
 def selective_scan_triton(

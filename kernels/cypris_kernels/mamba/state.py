@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, invariance
 
 RUN_FIELDS = 3  # first token, row, tokens
 
@@ -80,6 +80,8 @@ def launches(
     planes, pages, words = state.pool.shape
     shared = {"pool": state.pool, "pages": pages, "start": state.start, "PLANES": planes, "WORDS": words}
     shared |= {"page_table": state.page_table, "table_stride": state.page_table.stride(0), "CHANNELS": channels}
+    if invariance.required():  # One compiled kernel then takes every token, and rounds each of a tile's alike.
+        single, shared["enable_fp_fusion"] = longer._replace(programs=single.programs), False
     for items, tile in ((runs.longer, longer), (runs.singles, single)):
         if items is not None:
             own = {"runs": items, "most_runs": len(items), "BLOCK_T": tile.tokens, "BLOCK_C": tile.channels}

@@ -11,6 +11,9 @@ from cypris_kernels.packed.layout import Packed
 from cypris_kernels.packed.parts import Parts, apply_steps, form_of, load_affine, parts_of, small_float
 
 BLOCK_N, BLOCK_K = 8, 512
+# Triton may permute decoded columns to suit the matrix instruction that it picks for a tile, and so reorder a sum. An
+# invariant product therefore has one tile, with so many tokens.
+INVARIANT_TOKENS = 32
 
 
 def dequantize_triton(weight: Packed, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:

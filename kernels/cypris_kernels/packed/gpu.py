@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, invariance
 from cypris_kernels.activation import silu_gate_triton
 from cypris_kernels.packed.decode import dequantize_triton
 from cypris_kernels.packed.hopper import hopper_linear
@@ -30,14 +30,14 @@ def packed_linear_triton(
     on_hopper = suits_hopper(weight, half)
     sizes = (len(x), len(weight), layout.columns, layout.bits)
     intricate = layout.stepped or layout.shift == "offsets" or layout.bits not in (4, 8) or layout.kind == "table"
-    if half and len(x) == 1 and card.current().nvidia:
+    if half and len(x) == 1 and card.current().nvidia and not invariance.required():
         vector_linear(result, x, weight, bias, gated, vector_tile(len(weight), layout.columns, layout.bits))
     elif on_hopper and layout.activation_peak and (tile := hopper_tile(*sizes, narrow=True)):
         dtype = torch.float8_e4m3fn if layout.kind == "float8" else torch.int8
         hopper_linear(result, *narrow_triton(x, dtype, layout.activation_peak), weight, bias, gated, tile)
     elif on_hopper and (tile := hopper_tile(*sizes, narrow=False, intricate=intricate)):
         hopper_linear(result, x, None, weight, bias, gated, tile)
-    elif half and len(x) <= MOST_TOKENS:
+    elif _needs_no_cublas(len(x), half):
         matrix_linear(result, x, weight, bias, gated)
     elif gated:
         return silu_gate_triton(_unpack_and_multiply(x.new_empty(len(x), len(weight)), x, weight, bias))
@@ -50,7 +50,7 @@ def most_launches(tokens: int, weight: Packed, half: bool) -> int:
     """Of `packed_linear_triton`, without calling it. Each takes memory in a CUDA graph."""
     layout, narrow = weight.layout, bool(weight.layout.activation_peak)
     preparing = (weight.order is not None) + narrow
-    if half and tokens <= MOST_TOKENS:
+    if _needs_no_cublas(tokens, half):
         return preparing + 1
     if suits_hopper(weight, half) and hopper_tile(tokens, len(weight), layout.columns, layout.bits, narrow=narrow):
         return preparing + 1
@@ -59,6 +59,10 @@ def most_launches(tokens: int, weight: Packed, half: bool) -> int:
 
 def suits_hopper(weight: Packed, half: bool) -> bool:
     return half and card.current().hopper and not form_of(weight).LOOKS_UP
+
+
+def _needs_no_cublas(tokens: int, half: bool) -> bool:
+    return (half and tokens <= MOST_TOKENS) or invariance.required()
 
 
 def _rows_at_once(weight: Packed) -> int:

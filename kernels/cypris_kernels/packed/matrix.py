@@ -1,14 +1,14 @@
-"""A few tokens times any packed matrix, on any card."""
+"""A few tokens times any packed matrix, on any card. More go in blocks, each of which unpacks it again."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cypris_kernels import card
+from cypris_kernels import card, invariance
 from cypris_kernels.card import await_inputs
-from cypris_kernels.linear.epilogue import arrivals_on, finish_split, weight_rows
-from cypris_kernels.packed.decode import decode
+from cypris_kernels.linear.epilogue import arrivals_on, finish_split, own_tokens, weight_rows
+from cypris_kernels.packed.decode import INVARIANT_TOKENS, decode
 from cypris_kernels.packed.layout import Packed
 from cypris_kernels.packed.parts import Parts, form_of, parts_of
 
@@ -22,8 +22,10 @@ def matrix_linear(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, g
     tokens, blocks, columns = 16 if len(x) <= 16 else MOST_TOKENS, triton.cdiv(len(weight), BLOCK_N), x.shape[1]
     wanted = PROGRAMS_PER_MULTIPROCESSOR * card.current().multiprocessors // blocks
     splits = max(1, min(wanted, MOST_SPLITS, columns // BLOCK_K))
+    if invariance.required():
+        tokens, splits = INVARIANT_TOKENS, 1
     whole = out if out.is_contiguous() else out.new_empty(out.shape)
-    _matrix[(blocks, splits)](
+    _matrix[(blocks, splits, triton.cdiv(len(x), tokens))](
         whole,
         x,
         parts_of(weight),
@@ -69,12 +71,16 @@ def _matrix(
     """Hopper would read a first operand from registers, which Triton overwrites before the instruction is done."""
     split, turns, rows = tl.program_id(1), tl.cdiv(COLUMNS, BLOCK_K), weight_rows(outputs, GATED, BLOCK_N)
     token, lanes = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    out, x, tokens = own_tokens(out, x, tokens, outputs // 2 if GATED else outputs, COLUMNS, BLOCK_M)
     await_inputs(EARLY)
     total = tl.zeros([BLOCK_N, BLOCK_M] if WEIGHTS_FIRST else [BLOCK_M, BLOCK_N], tl.float32)
     for turn in range(turns * split // SPLITS, turns * (split + 1) // SPLITS):
         columns = turn * BLOCK_K + lanes
         inputs = tl.load(x + token * COLUMNS + columns, (token < tokens) & (columns < COLUMNS), 0.0)
         weights = decode(parts, rows, turn * BLOCK_K, COLUMNS, FORM, BLOCK_K).to(inputs.dtype)
-        total = tl.dot(weights, tl.trans(inputs), total) if WEIGHTS_FIRST else tl.dot(inputs, tl.trans(weights), total)
+        if WEIGHTS_FIRST:
+            total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
+        else:
+            total = tl.dot(inputs, tl.trans(weights), total, input_precision="ieee")
     result = tl.trans(total) if WEIGHTS_FIRST else total
     finish_split(out, result, bias, partials, arrivals, rows, tokens, outputs, GATED, SPLITS)

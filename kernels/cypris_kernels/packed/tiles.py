@@ -4,13 +4,14 @@ import functools
 import math
 from typing import NamedTuple
 
-from cypris_kernels import card, tile_table
+from cypris_kernels import card, invariance, tile_table
 from cypris_kernels.linear.epilogue import MOST_SPLIT_BLOCKS
 
 TOKEN_COUNTS = (4, 8, 16, 32, 64, 128, 192, 256, 384, 512)  # Measured. Beyond them, counts go up by GRAIN.
 GRAIN = 128
 SPLITS = (1, 2, 4)
 MOST_FOLDED_TOKENS = 32
+MOST_STAGES = 8  # They fill a multiprocessor, so that no two programs share one while others idle.
 SPARE_SHARED_BYTES = 9 * 1024  # For barriers, and for the result's way out.
 
 
@@ -54,6 +55,11 @@ class HopperTile(NamedTuple):
     shape: Shape
     fold: int = 1
     splits: int = 1
+
+    @property
+    def sums_in_order(self) -> bool:
+        """All such tiles give the same bits."""
+        return self.fold == self.splits == 1
 
 
 class Costs(NamedTuple):
@@ -108,14 +114,15 @@ def hopper_tile(
     """None if no tile divides the matrix. Unpacking an `intricate` one takes more registers than FEW_TOKENS has."""
     rounded = next((count for count in TOKEN_COUNTS if count >= tokens), -(-tokens // GRAIN) * GRAIN)
     product = Product(rounded, outputs, columns, narrow)
+    tiles = ranked_tiles(product)
     if measured := tile_table.measured(product.key):
-        tile = HopperTile(Shape(*measured[:-2]), *measured[-2:])
-    elif tiles := ranked_tiles(product):
-        tile = tiles[0]
-    else:
+        tiles = [HopperTile(Shape(*measured[:-2]), *measured[-2:]), *tiles]
+    if not (tile := next((tile for tile in tiles if tile.sums_in_order or not invariance.required()), None)):
         return None
     if intricate and tile.shape == FEW_TOKENS:
         tile = tile._replace(shape=FEW_TOKENS_WITH_ROOM)
+    if invariance.required() and _blocks(product, tile) <= card.current().multiprocessors:
+        tile = tile._replace(shape=tile.shape._replace(stages=MOST_STAGES))
     room = card.current().shared_bytes - SPARE_SHARED_BYTES
     return tile._replace(shape=tile.shape.within(room, bits, 1 if narrow else 2))
 
@@ -132,10 +139,15 @@ def ranked_tiles(product: Product) -> list[HopperTile]:
     return sorted((tile for tile, time in times.items() if time < math.inf), key=times.__getitem__)
 
 
+def _blocks(product: Product, tile: HopperTile) -> int:
+    shape, fold, _ = tile
+    return math.ceil(product.tokens * fold / shape.tokens) * math.ceil(product.outputs * fold / shape.rows)
+
+
 def _estimate(product: Product, tile: HopperTile, costs: Costs) -> float:
     shape, fold, splits = tile
     turns, rest = divmod(product.columns, shape.columns * fold)
-    blocks = math.ceil(product.tokens * fold / shape.tokens) * math.ceil(product.outputs * fold / shape.rows)
+    blocks = _blocks(product, tile)
     if rest or product.outputs % 16 or (splits > 1 and (turns < splits or blocks > MOST_SPLIT_BLOCKS)):
         return math.inf
     if shape == FEW_TOKENS and product.tokens > shape.tokens:  # Its cost holds only where one tile has all tokens.

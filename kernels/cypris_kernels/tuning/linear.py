@@ -9,8 +9,8 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from cypris_kernels.linear import linear_reference
-from cypris_kernels.linear.streaming import linear_triton
-from cypris_kernels.linear.tiles import TOKEN_COUNTS, LinearTile, Product, default_tile
+from cypris_kernels.linear.streaming import streaming_linear
+from cypris_kernels.linear.tiles import TOKEN_COUNTS, Product, StreamingTile, default_tile
 from cypris_kernels.norm import add_norm
 from cypris_kernels.tile_table import Entries
 from cypris_kernels.tuning.timing import copies_of, microseconds
@@ -61,12 +61,12 @@ def after_norm(x: Tensor, multiply: Callable[[], object]) -> None:
     multiply()
 
 
-def _time_candidates(product: Product, weights: Tensor) -> dict[LinearTile | None, float]:
+def _time_candidates(product: Product, weights: Tensor) -> dict[StreamingTile | None, float]:
     x = torch.randn(product.tokens, product.inputs, dtype=weights.dtype)
-    times: dict[LinearTile | None, float] = {}
-    tiles = [LinearTile(product.tokens, *tile) for tile in (VECTOR_TILES if product.tokens == 1 else MATRIX_TILES)]
+    times: dict[StreamingTile | None, float] = {}
+    tiles = [StreamingTile(product.tokens, *tile) for tile in (VECTOR_TILES if product.tokens == 1 else MATRIX_TILES)]
     for tile in dict.fromkeys([None, default_tile(product), *tiles]):
-        multiply = partial(linear_triton, tile=tile) if tile else linear_reference
+        multiply = partial(streaming_linear, tile=tile) if tile else linear_reference
         with contextlib.suppress(OutOfResources):
             times[tile] = microseconds(
                 [partial(after_norm, x, partial(multiply, x, weight, None, product.gated)) for weight in weights]
