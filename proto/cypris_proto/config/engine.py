@@ -15,7 +15,8 @@ MOST_GIBIBYTES = 2**20
 Gibibytes = Annotated[float, Meta(ge=0, le=MOST_GIBIBYTES)]
 
 
-class EngineConfig(Options, frozen=True, kw_only=True):
+# Defaults are not sent, so an engine of an earlier release refuses an admin's model only for an option that is used.
+class EngineConfig(Options, frozen=True, kw_only=True, omit_defaults=True):
     """Memory and batching"""
 
     max_model_len: Annotated[
