@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import zmq
@@ -12,6 +12,7 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from cypris.errors import EngineDownError
+from cypris.replicas.dealer import Dealer
 from cypris_proto import engine_messages as messages
 from cypris_proto.launch import Endpoint
 from cypris_proto.zmq_link import connect_dealer
@@ -34,7 +35,7 @@ class Connection:
     """Each has a socket of its own, so that nothing queued for one engine reaches its successor."""
 
     def __init__(self) -> None:
-        self._dealer: zmq.asyncio.Socket | None = None
+        self._dealer: Dealer | None = None
         self._replies: deque[asyncio.Future[bytes]] = deque()
         self._changes: dict[int, asyncio.Future[messages.AdminDone]] = {}
         self._ids = itertools.count()
@@ -42,8 +43,9 @@ class Connection:
 
     async def run(self, context: zmq.asyncio.Context, endpoint: Endpoint, listener: Listener) -> Parting:
         """The listener gets all that is no answer, and nothing is read until it returns."""
-        with context.socket(zmq.DEALER) as dealer, dealer.get_monitor_socket() as monitor:
-            connect_dealer(dealer, endpoint)
+        socket: zmq.Socket[bytes] = context.socket(zmq.DEALER, zmq.Socket)  # type: ignore[arg-type, assignment]
+        with socket, cast(zmq.asyncio.Socket, socket.get_monitor_socket()) as monitor, Dealer(socket) as dealer:
+            connect_dealer(socket, endpoint)
             self._dealer = dealer
             tasks = list(map(asyncio.create_task, (self._read(dealer, listener), self._watch(dealer, monitor))))
             try:
@@ -54,7 +56,7 @@ class Connection:
                 self._dealer = None
                 for task in tasks:
                     task.cancel()
-                dealer.disable_monitor()
+                socket.disable_monitor()
 
     def tick(self) -> int:
         """The ticks since its last message. Seconds would also count the time that this process was held up."""
@@ -63,11 +65,11 @@ class Connection:
 
     def send(self, message: messages.ToEngine) -> None:
         if self._dealer is not None:
-            self._dealer.send(_encode(message), zmq.NOBLOCK)
+            self._dealer.send(_encode(message))
 
     def send_encoded(self, message: bytes) -> None:
         if self._dealer is not None:
-            self._dealer.send(message, zmq.NOBLOCK, copy=False)
+            self._dealer.send(message, copy=False)
 
     async def ask(self, query: messages.Query, seconds: float = REPLY_SECONDS) -> bytes:
         self._replies.append(reply := self._new_future())
@@ -100,11 +102,11 @@ class Connection:
             raise EngineDownError(self._end)
         return asyncio.get_running_loop().create_future()
 
-    async def _read(self, dealer: zmq.asyncio.Socket, listener: Listener) -> Parting:
+    async def _read(self, dealer: Dealer, listener: Listener) -> Parting:
         self.send(messages.Hello(messages.PROTOCOL_VERSION))
         while True:
             self._is_busy = False
-            message = _decode(await dealer.recv())
+            message = _decode(await dealer.receive())
             self._quiet_ticks, self._is_busy = 0, True
             match message:
                 case messages.Reply(content):
@@ -120,12 +122,12 @@ class Connection:
                 case _:
                     await listener(message)
 
-    async def _watch(self, dealer: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket) -> Parting:
+    async def _watch(self, dealer: Dealer, monitor: zmq.asyncio.Socket) -> Parting:
         shook_hands = False
         while (event := parse_monitor_message(await monitor.recv_multipart())["event"]) != zmq.EVENT_DISCONNECTED:
             shook_hands |= event == zmq.EVENT_HANDSHAKE_SUCCEEDED
         await asyncio.sleep(LAST_WORDS_SECONDS)  # Tokens, or a Goodbye, may still be unread.
-        while self._is_busy or int(dealer.get(zmq.EVENTS)) & zmq.POLLIN:
+        while self._is_busy or dealer.poll():
             await asyncio.sleep(LAST_WORDS_SECONDS)
         reason = messages.STOPPED if shook_hands else "the engine refused the connection; check --engine-key"
         return Parting(reason, is_deliberate=False)
