@@ -43,9 +43,10 @@ else:
 
     def __getattr__(name: str) -> object:
         """Imports on first use, since every command and process of ours imports this package."""
-        for module in ("outputs", "engine", "adapters", "params", "pooling", "llm") if name in __all__ else ():
-            if found := getattr(importlib.import_module(f"cypris.offline.{module}"), name, None):
-                return found
+        if name in __all__:
+            for module in ("outputs", "engine", "adapters", "params", "pooling", "llm"):
+                if found := getattr(importlib.import_module(f"cypris.offline.{module}"), name, None):
+                    return found
         raise AttributeError(f"module 'cypris' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection
 from functools import partial
+from itertools import islice
 
 from cypris.errors import ApiError
 from cypris.postponing import wait_or_postpone
@@ -99,6 +100,8 @@ class Catalog:
 def check_name(names: Collection[str], asked: str | None) -> None:
     """A request may leave it out."""
     if asked and asked not in names:
-        listed = [*map(repr, list(names)[:MOST_NAMED]), *["another of /v1/models"] * (len(names) > MOST_NAMED)]
+        listed = [repr(name) for name in islice(names, MOST_NAMED)]
+        if len(names) > MOST_NAMED:
+            listed.append("another of /v1/models")
         message = f"model: {asked[:200]!r} is not served here; use {' or '.join(listed)}"
         raise ApiError(404, message, field="model", code="model_not_found")

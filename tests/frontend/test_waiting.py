@@ -12,7 +12,7 @@ import pytest
 import uvloop
 
 from cypris.http import connection, pings
-from cypris.http.backlog import holds_bytes
+from cypris.http.connection import holds_bytes
 from cypris_proto import engine_messages as messages
 from tests.support.served_app import ANSWER, generating_bodies, serving, until
 from tests.support.server import write_certificate

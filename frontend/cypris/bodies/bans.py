@@ -34,10 +34,12 @@ def with_bans(
     bans, ends = _ranges(body, model), {*body.stop_token_ids, *model.end_tokens}
     if body.ban_eos_token:
         banned.update(model.end_tokens)
-    if grammar := sampling.grammar:
-        sampling = replace(sampling, grammar=(grammar := _within_bans(grammar, banned)))
+    if sampling.grammar:  # It must be able to end, whatever is banned.
+        grammar = _within_bans(sampling.grammar, banned)
+        sampling = replace(sampling, grammar=grammar)
         banned.difference_update(grammar.end_tokens)
-        allowed.update(grammar.end_tokens if allowed else ())
+        if allowed:
+            allowed.update(grammar.end_tokens)
         ends.difference_update(model.end_tokens)  # The grammar holds these off, until it has no other way on.
     if body.min_tokens and ends:
         bans.append(Ban(sorted(ends), end=min(body.min_tokens, NEVER)))

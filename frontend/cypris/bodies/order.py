@@ -28,10 +28,10 @@ def stage_order(body: SamplingBody, sampling: Sampling) -> tuple[Stage, ...]:
     """Listed stages trade places among themselves. An order that moves only idle stages is the default one."""
     usual = TEMPERATURE_LAST if body.temperature_last else DEFAULT_ORDER
     listed = _read("sampler_priority", body.sampler_priority) or _read("sampler_order", body.sampler_order)
+    if not listed and not body.temperature_last:
+        return DEFAULT_ORDER
     turns = iter(listed)
     order = tuple(next(turns) if stage in listed else stage for stage in usual)
-    if order == DEFAULT_ORDER:
-        return DEFAULT_ORDER
     busy = sampling.busy_stages()
     return DEFAULT_ORDER if [stage for stage in order if stage in busy] == busy else order
 

@@ -89,7 +89,8 @@ class CallReader:
         return _decode("".join(parts))
 
     def _xml(self, name: str) -> Wait[bool]:
-        scan, out, parameters, separator = self._scan, self._out, self._tools[name].parameters, ""
+        scan, out = self._scan, self._out
+        parameters, separator = self._tools[name].parameters, ""
         out.start_call(name)
         out.argue("{")
         while (yield from scan.accept(xml_values.OPENER)):

@@ -55,7 +55,10 @@ class Reply:
 
 
 def gather(pieces: Iterable[Piece]) -> Reply:
-    reasoning, answer, calls, arguments = [], [], list[Call](), list[list[str]]()
+    reasoning: list[str] = []
+    answer: list[str] = []
+    calls: list[Call] = []
+    arguments: list[list[str]] = []  # The parts of each call's.
     for piece in pieces:
         match piece:
             case Reasoning(text):

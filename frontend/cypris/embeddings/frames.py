@@ -22,7 +22,8 @@ class Frame(NamedTuple):
 def find_frame(tokenizer: Tokenizer, *, pair: bool, special: bool) -> Frame:
     """Reads it off a sample, whatever the kind of post-processor."""
     sample = tokenizer.encode("a", "b" if pair else None, add_special_tokens=special)
-    ids, own = sample.ids, [place for place, is_added in enumerate(sample.special_tokens_mask) if not is_added]
+    ids = sample.ids
+    own = [place for place, is_added in enumerate(sample.special_tokens_mask) if not is_added]
     count = len(tokenizer.encode("a", add_special_tokens=False))
     first_end, end = own[count - 1] + 1, own[-1] + 1
     second_segment = sample.type_ids.index(1) - first_end if pair and 1 in sample.type_ids[first_end:] else None

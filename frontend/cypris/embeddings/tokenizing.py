@@ -20,7 +20,7 @@ BATCH_CHARACTERS = 2**16
 BATCH_TEXTS = 256
 STANDARD_PROMPTS = {"query": "", "document": ""}  # Every model has these names.
 
-_lowering: WeakKeyDictionary[PromptBuilder, Tokenizer] = WeakKeyDictionary()
+_lower_casing: WeakKeyDictionary[PromptBuilder, Tokenizer] = WeakKeyDictionary()
 
 
 class PoolingPrompt(NamedTuple):
@@ -128,8 +128,8 @@ def _tokenizer_of(model: ServedModel, pooling: PoolingInterface) -> Tokenizer:
     """Lower-casing is a step of the normalizer, which leaves special tokens such as [SEP] as they are."""
     prompts, definition = model.prompts, model.tokenizer_files.definition
     usual = prompts.tokenizer
-    if pooling.lower_case and prompts not in _lowering:
+    if pooling.lower_case and prompts not in _lower_casing:
         own = build_like(definition, usual, definition)
         own.normalizer = normalizers.Sequence([normalizers.Lowercase(), *([own.normalizer] if own.normalizer else [])])
-        _lowering[prompts] = own
-    return _lowering.get(prompts, usual)
+        _lower_casing[prompts] = own
+    return _lower_casing.get(prompts, usual)

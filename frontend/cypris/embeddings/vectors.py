@@ -22,7 +22,8 @@ def scores(run: PoolingRun) -> list[Score]:
     vectors = (array("f", vector) for vector in run.vectors[run.first_text :])
     if run.pooling.task == "score":
         activation = run.pooling.activation if run.request.use_activation else "none"
-        return [each[0] if len(each) == 1 else each for each in (_activate(logits, activation) for logits in vectors)]
+        activated = (_activate(logits, activation) for logits in vectors)
+        return [labels[0] if len(labels) == 1 else labels for labels in activated]
     queries = run.vectors[: run.first_text]
     return [_cosine(array("f", queries[index % len(queries)]), vector) for index, vector in enumerate(vectors)]
 

@@ -77,18 +77,11 @@ class BeamSearch:
         self._series.end(self._choices[0].finish or "length", len(self._choices[0].tokens))
 
     def _advance(self) -> None:
-        width, banned = self._request.width, self._too_early if self._length < self._request.min_tokens else ()
-        candidates = [
-            _Candidate(beam.logprob + logprob, beam, scores, place)
-            for number, beam in enumerate(self._running)
-            for scores in [self._scores.pop(number)]
-            for place, logprob in enumerate(scores.top_logprobs)
-            if scores.top_ids[place] not in banned
-        ]
-        candidates.sort(key=lambda candidate: -candidate.logprob)
+        width, candidates = self._request.width, self._take_candidates()
         self._length += 1
         self._running = []
-        for rank, candidate in enumerate(candidates[: width if self._length == self._spec.max_tokens else None]):
+        is_last = self._length == self._spec.max_tokens
+        for rank, candidate in enumerate(candidates[:width] if is_last else candidates):
             beam = self._extend(candidate)
             if not beam.choice.finish:
                 self._running.append(beam)
@@ -97,6 +90,17 @@ class BeamSearch:
             if len(self._running) == width:
                 break
         self._finished = sorted(self._finished, key=self._score, reverse=True)[:width]
+
+    def _take_candidates(self) -> list[_Candidate]:
+        """The likeliest first. Ties go by beam, and so not by the order in which the scores came."""
+        banned = self._too_early if self._length < self._request.min_tokens else ()
+        candidates = []
+        for number, beam in enumerate(self._running):
+            scores = self._scores.pop(number)
+            for place, (token, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True)):
+                if token not in banned:
+                    candidates.append(_Candidate(beam.logprob + logprob, beam, scores, place))
+        return sorted(candidates, key=lambda candidate: -candidate.logprob)
 
     def _extend(self, candidate: _Candidate) -> _Beam:
         logprob, beam, scores, place = candidate

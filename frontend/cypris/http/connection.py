@@ -1,14 +1,18 @@
 """uvicorn's protocol, with the bounds that it lacks: on a request's head, and on a client that stalls."""
 
 import asyncio
+import contextlib
+import fcntl
 import logging
+import socket
+import struct
+import termios
 from http import HTTPStatus
 
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cypris.errors import ApiError
-from cypris.http.backlog import bytes_taken, holds_bytes
 from cypris.http.replies import error_object
 from cypris.http.trace import ID_HEADER, Trace
 from cypris.http.tracing import MOST_HEAD_BYTES, head_too_large, log_refusal
@@ -17,6 +21,8 @@ from cypris_proto.logs import FloodFilter
 SEND_SECONDS = 30.0  # For a client to take any of what waits for it.
 HEAD_SECONDS = 90.0  # For the next request's head. It is longer than a connection is kept alive.
 CHECK_SECONDS = 5.0
+
+_BYTES_ACKED = struct.Struct("120xQ")  # Of Linux's tcp_info.
 
 log = logging.getLogger(__name__)
 for _flooded in (log, logging.getLogger("uvicorn.error")):
@@ -68,7 +74,7 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
     def _check(self) -> None:
-        unsent, taken = self.transport.get_write_buffer_size(), bytes_taken(self.transport)
+        unsent, taken = self.transport.get_write_buffer_size(), _bytes_taken(self.transport)
         is_sending, is_answering = holds_bytes(self.transport), self.cycle and not self.cycle.response_complete
         has_read = taken != self._taken or unsent < self._unsent
         self._stalled = self._stalled + CHECK_SECONDS if is_sending and not has_read else 0.0
@@ -80,3 +86,21 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()  # `close` would wait for the client to read.
         else:
             self._timer = self.loop.call_later(CHECK_SECONDS, self._check)
+
+
+def holds_bytes(transport: asyncio.Transport) -> bool:
+    """Unsent, in this process. TLS hides those that are encrypted, but they wait only while the kernel has some."""
+    if transport.get_write_buffer_size():
+        return True
+    if transport.get_extra_info("sslcontext") and (link := transport.get_extra_info("socket")):
+        with contextlib.suppress(OSError, ValueError):
+            return any(fcntl.ioctl(link.fileno(), termios.TIOCOUTQ, bytes(4)))
+    return False
+
+
+def _bytes_taken(transport: asyncio.Transport) -> int:
+    """By the peer so far, or 0 if unknown. The transport's buffer shrinks only after a megabyte or so has gone."""
+    if link := transport.get_extra_info("socket"):
+        with contextlib.suppress(OSError, struct.error):
+            return int(_BYTES_ACKED.unpack(link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size))[0])
+    return 0

@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from cypris.engine_client import EngineClient
-from cypris.http.backlog import holds_bytes
+from cypris.http.connection import holds_bytes
 from cypris_proto.errors import StartupError
 from cypris_proto.process import DRAIN_SIGNAL, Parent
 

@@ -87,11 +87,14 @@ def beam_search_output(result: RequestOutput, vocabulary: Vocabulary) -> BeamSea
 
 
 def _completion(deltas: list[Delta], vocabulary: Vocabulary, request: GenerationRequest) -> CompletionOutput:
-    last, scores = deltas[-1], [(each.token, each.score) for each in deltas if each.token is not None and each.score]
-    text, scored = "".join(delta.text for delta in deltas), request.sampling.logprobs is not None
-    reply = gather(piece for delta in deltas for piece in delta.pieces) if request.layout else Reply(answer=text)
-    if request.layout and (stop := last.stop_reason) in request.stop and (end := text.rfind(str(stop))) >= 0:
-        text = text[:end] + str(stop) * request.include_stop
+    last, scored = deltas[-1], request.sampling.logprobs is not None
+    scores = [(delta.token, delta.score) for delta in deltas if delta.token is not None and delta.score]
+    text = "".join(delta.text for delta in deltas)
+    reply = Reply(answer=text)
+    if request.layout:  # Then a stop string has cut only the pieces.
+        reply = gather(piece for delta in deltas for piece in delta.pieces)
+        if isinstance(stop := last.stop_reason, str) and stop in request.stop and stop in text:
+            text = text[: text.rfind(stop)] + (stop if request.include_stop else "")
     return CompletionOutput(
         index=last.choice.index,
         text=text,

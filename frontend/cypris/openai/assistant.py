@@ -13,7 +13,8 @@ from cypris.openai.tools import custom_names, is_legacy
 
 class Assistant:
     def __init__(self, body: ChatBody) -> None:
-        self._legacy, self._custom, self._shows_reasoning = is_legacy(body), custom_names(body), body.include_reasoning
+        self._legacy, self._custom = is_legacy(body), custom_names(body)
+        self._shows_reasoning = body.include_reasoning
         self._held: dict[int, tuple[int, list[str]]] = {}  # By choice: a custom call, whose input is sent at its end.
         self.finish_reason = "function_call" if self._legacy else "tool_calls"
 

@@ -21,9 +21,11 @@ Body = TypeVar("Body", bound=ModelBody)
 
 def read_fields(raw: bytes, kind: type[Body]) -> tuple[Body, list[str]]:
     """The body, and the names of the fields that it ignores."""
-    refuse_unsupported(sent := decode_fields(raw), kind.__struct_fields__)
+    sent = decode_fields(raw)
+    refuse_unsupported(sent, kind.__struct_fields__)
     fields, understood = tidy(sent, kind)
-    body, ignored = parse(fields, kind), [name for name in sent if name not in understood and name not in OFF_VALUES]
+    body = parse(fields, kind)
+    ignored = [name for name in sent if name not in understood and name not in OFF_VALUES]
     if isinstance(body, ChatBody):
         ignored += skipped_tools(body)
     return body, ignored

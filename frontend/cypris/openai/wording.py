@@ -38,9 +38,11 @@ class _Wording(ABC):
         self._streamed_tokens = self._streamed_reasoning = 0  # The generation's own counts run ahead of the chunks.
 
     def size(self, deltas: list[Delta]) -> int:
-        opening = {delta.choice for delta in deltas} - self._begun  # A prompt's scores go out once, at the start.
-        sampling, scored = self._generation.request.sampling, sum(len(choice.prompt_scores) for choice in opening)
-        values = len(deltas) * (1 + (sampling.logprobs or 0)) + scored * (1 + (sampling.prompt_logprobs or 0))
+        sampling = self._generation.request.sampling
+        values = len(deltas) * (1 + (sampling.logprobs or 0))
+        if sampling.prompt_logprobs is not None:  # A prompt's scores go out once, at the start.
+            opening = {delta.choice for delta in deltas} - self._begun
+            values += sum(len(choice.prompt_scores) for choice in opening) * (1 + sampling.prompt_logprobs)
         return BYTES_PER_VALUE * values
 
     def whole(self, deltas: list[Delta]) -> Json:

@@ -39,7 +39,7 @@ class Dispatcher:
             raise verdict()
         self.open[spec.id] = party.flights[spec.id] = flight
         if not party.is_paused:
-            self._strand([flight])
+            self._dispatch([flight])
 
     def deliver(self, shift: Shift, outputs: list[Output]) -> None:
         flights = shift.flights
@@ -66,7 +66,7 @@ class Dispatcher:
 
     def resume(self, party: Party) -> None:
         party.is_paused = False
-        self._strand(list(party.flights.values()))
+        self._dispatch(list(party.flights.values()))
 
     def doubt(self, shift: Shift) -> None:
         """It is silent. Its requests move if they can, and else stay, so that a false alarm costs nothing."""
@@ -100,7 +100,8 @@ class Dispatcher:
         for flight in list(self.open.values()):
             self._fail(flight, EngineDownError(reason))
 
-    def _strand(self, flights: list[Flight]) -> None:
+    def _dispatch(self, flights: list[Flight]) -> None:
+        """Each counts as stranded until it is sent, which as a rule is at once."""
         for flight in flights:
             if flight.spec.id in self.open:
                 self.stranded[flight] = time.monotonic()
@@ -116,29 +117,35 @@ class Dispatcher:
             if not (shifts or flight.shift or self._offer.expects(adapter)):
                 self._fail(flight, ApiError(400, ADAPTER_GONE))
                 return
-        if (last := flight.last_replica) and flight.strikes + bool(flight.shift) >= SUSPECT_STRIKES:
-            # It must not take down one replica after another.
-            is_patient = waited < min(PATIENCE_SECONDS, self._recovery_seconds / 2)
-            if last.shift in shifts or (is_patient and (last.shift or last.is_awaited)):
-                shifts = [shift for shift in shifts if shift.replica is last]
-        if shifts:
-            if flight.shift:
-                self._withdraw([flight], "later")
-                flight.strike()
-            self._send(flight, *self._route(flight, shifts))
+        if self._is_confined(flight, shifts, waited):
+            shifts = [shift for shift in shifts if shift.replica is flight.last_replica]
+        if not shifts:
+            return
+        if flight.shift:  # Which is silent.
+            self._withdraw([flight], "later")
+            flight.strike()
+        self._send(flight, *self._route(flight, shifts))
+
+    def _is_confined(self, flight: Flight, shifts: list[Shift], waited: float) -> bool:
+        """A suspect stays with the replica that it was last on, so as not to take down one after another."""
+        if not (last := flight.last_replica) or flight.strikes + bool(flight.shift) < SUSPECT_STRIKES:
+            return False
+        is_patient = waited < min(PATIENCE_SECONDS, self._recovery_seconds / 2)
+        return last.shift in shifts or (is_patient and (last.shift is not None or last.is_awaited))
 
     def _route(self, flight: Flight, shifts: list[Shift]) -> tuple[Shift, list[int]]:
+        """Where it goes, and the marks that it leaves there."""
         party, spec, adapter = flight.party, flight.spec, flight.party.model.adapter
         if not self._offer.has_several:
             party.home = shifts[0]
             return party.home, []
         if spec.part == "later" and (home := party.series_homes.get(spec.series)):
             marks = NO_MARKS
-        elif party.latest and party.latest[0] == spec.tokens:
-            home, marks = party.home, party.latest[1]
+        elif party.last_prompt and party.last_prompt[0] == spec.tokens:
+            home, marks = party.home, party.last_prompt[1]
         else:
             home, marks = None, marks_of(spec, adapter.description.digest if adapter else "")
-            party.latest = spec.tokens, marks
+            party.last_prompt = spec.tokens, marks
         party.home = shift = routing.choose(shifts, flight, marks, home)
         if spec.part:
             party.series_homes[spec.series] = shift

@@ -22,8 +22,8 @@ class Party(ABC):
         self.model = model
         self.flights: dict[int, Flight] = {}  # By request id.
         self.is_paused = False
-        self.home: Shift | None = None  # Where the latest went,
-        self.latest: tuple[list[int], Marks] | None = None  # and its prompt, if there was a choice of replicas.
+        self.home: Shift | None = None  # Where the latest went.
+        self.last_prompt: tuple[list[int], Marks] | None = None  # Only where there is a choice of replicas.
         self.series_homes: dict[int, Shift] = {}
 
     @abstractmethod

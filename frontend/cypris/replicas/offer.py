@@ -65,7 +65,9 @@ class Offer:
         if self.images:
             self.images.close(reason)
         self.decrees.spread([])
-        self.cause, self.catalog, self.images, self.shifts, self.usable, self.awaited = reason, None, None, [], [], []
+        self.cause = reason
+        self.catalog = self.images = None
+        self.shifts, self.usable, self.awaited = [], [], []
 
     def refresh(self) -> None:
         """Each limit is the least of all, so that a request can move to any replica."""

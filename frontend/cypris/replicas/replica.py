@@ -61,14 +61,17 @@ class Replica:
         self.name, self.life = identity.name, identity.life
 
     def part(self) -> None:
-        self.life, self.vacancy, self.is_silent, self.status, self.submits = "", "", False, Status(), 0
+        self.life = self.vacancy = ""
+        self.is_silent = False
+        self.status, self.submits = Status(), 0
 
 
 class Shift:
     """A replica's time with one set of workers, from its `Welcome` to its loss."""
 
     def __init__(self, replica: Replica, welcome: Welcome) -> None:
-        self.replica, self.link, self.welcome = replica, replica.link, replace(welcome, adapters=[], decrees=[])
+        self.replica, self.link = replica, replica.link
+        self.welcome = replace(welcome, adapters=[], decrees=[])  # Those change, and are kept below.
         self.flights: dict[int, Flight] = {}  # By the id that it knows them by.
         self.on_trial: int | None = None
         self.marks = KnownMarks()

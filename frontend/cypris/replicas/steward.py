@@ -84,7 +84,8 @@ class Steward:
         self._fleet.hang_up(reason)
 
     async def _welcome(self, replica: Replica, welcome: messages.Welcome) -> None:
-        offer, was_down, is_news = self._offer, not self._offer.usable, self.welcomed.is_set() and not replica.vacancy
+        offer, was_down = self._offer, not self._offer.usable
+        is_news = self.welcomed.is_set() and not replica.vacancy
         if replica.shift:
             self._lose(replica, "the model is being replaced", crashed=False)
         replica.shift = shift = Shift(replica, welcome)

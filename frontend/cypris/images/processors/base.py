@@ -68,7 +68,8 @@ class Processor(ABC):
             cut = self.cut(picture)
         except ValueError as error:
             raise BadRequestError("image", f"this model's processor cannot take it at {size}: {error}") from None
-        features, most = sum(piece for piece in cut.pieces if isinstance(piece, int)), self.interface.most_features
+        features = sum(piece for piece in cut.pieces if isinstance(piece, int))
+        most = self.interface.most_features
         if features > most:
             problem = f"at {size} it takes {features} tokens, and the limit is {most}: see --mm-processor-kwargs"
             raise BadRequestError("image", problem)

@@ -138,7 +138,8 @@ class _Batch:
 
     def _job(self, engine: LocalEngine, line: Line, text: bytes) -> AnyJob:
         body = Envelope(text).request().body
-        model, succeed, fail = engine.catalog.model(body.model), partial(self._succeed, line), partial(self._fail, line)
+        model = engine.catalog.model(body.model)
+        succeed, fail = partial(self._succeed, line), partial(self._fail, line)
         if isinstance(body, dialects.Body):
             return PoolingJob(dialects.prepare(body, engine.client, model), len(text), succeed, fail)
 
