@@ -67,9 +67,13 @@ class Flag:
         return isinstance(self.kind, inspect.VarTupleType)
 
     @property
+    def choices(self) -> tuple[Any, ...]:
+        return self.kind.values if isinstance(self.kind, inspect.LiteralType) else ()
+
+    @property
     def placeholder(self) -> str:
-        if isinstance(self.kind, inspect.LiteralType):
-            return "{" + ",".join(map(str, self.kind.values)) + "}"
+        if self.choices:
+            return "{" + ",".join(map(str, self.choices)) + "}"
         names = {inspect.BoolType: "BOOL", inspect.IntType: "N", inspect.FloatType: "X", inspect.DictType: "JSON"}
         return names.get(type(self.kind), "TEXT")
 
@@ -90,10 +94,10 @@ class Flag:
                 value = msgspec.json.decode(value)
             elif self.is_switch:
                 value = read_switch(value, source)
-            elif isinstance(self.kind, inspect.LiteralType):
-                choices = {str(choice).replace("_", "-"): choice for choice in self.kind.values}
+            elif self.choices:
+                choices = {str(choice).replace("_", "-"): choice for choice in self.choices}
                 if (spelled := value.lower().replace("_", "-")) not in choices:
-                    raise StartupError(f"{source}: {value!r} is not one of {', '.join(map(str, self.kind.values))}")
+                    raise StartupError(f"{source}: {value!r} is not one of {', '.join(map(str, self.choices))}")
                 value = choices[spelled]
             elif isinstance(self.kind, inspect.FloatType):
                 value = float(value)

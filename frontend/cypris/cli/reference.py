@@ -57,10 +57,18 @@ def _foreign_rows(flags: list[Foreign]) -> list[str]:
 
 
 def _row(flag: Flag) -> str:
-    value = "" if flag.is_switch else f" {flag.placeholder}" + " ..." * (flag.is_list and not flag.repeats)
-    also = f" Also `{'` and `'.join(flag.variables[1:])}`." if flag.variables[1:] else ""
+    """Choices go with the meaning, where a long list can wrap."""
+    value, meaning = flag.placeholder, flag.description
+    if flag.choices:
+        value = "N" if isinstance(flag.choices[0], int) else "NAME"
+        meaning += f" One of {', '.join(f'`{choice}`' for choice in flag.choices)}."
+    if others := flag.variables[1:]:
+        meaning += f" Also `{'` and `'.join(others)}`."
+    usage = ", ".join(flag.spellings)
+    if not flag.is_switch:
+        usage += f" {value} ..." if flag.is_list and not flag.repeats else f" {value}"
     default = flag.shown_default and f"`{flag.shown_default}`"
-    return f"| `{', '.join(flag.spellings)}{value}` | {default} | {flag.description}{also} |"
+    return f"| `{usage}` | {default} | {meaning} |"
 
 
 if __name__ == "__main__":
