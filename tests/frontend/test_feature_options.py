@@ -7,10 +7,12 @@ import shlex
 
 import pytest
 
+from cypris.admin.model_file import read_upload
 from cypris.cli.engine_options import pass_over_engine_flags, read_engine_options
 from cypris.cli.parsing import RUN_GROUPS, parse
 from cypris.offline.arguments import read_arguments
-from cypris_proto.config import AdapterConfig, EngineConfig, HttpConfig, SpeculationConfig
+from cypris_proto.config import AdapterConfig, EngineConfig, HttpConfig, ModelConfig, ParallelConfig, SpeculationConfig
+from cypris_proto.engine_messages import LoadModel
 from cypris_proto.errors import StartupError
 
 TWO = AdapterConfig(lora_modules=("007=/x=y", "port=org/b"))
@@ -166,3 +168,18 @@ def test_a_fault_names_its_flag(line, cause):
 def test_a_frontend_cannot_switch_a_feature_on():
     with pytest.raises(StartupError, match="--lora-modules is a flag of cypris engine"):
         read_as_frontend("--lora-modules a=b")
+
+
+def test_every_way_to_start_an_engine_takes_the_deterministic_mode(file, monkeypatch):
+    wanted = EngineConfig(deterministic=True)
+    assert read("--deterministic") == read(file("deterministic: yes")) == wanted != read("")
+    assert read_arguments({"model": "m", "deterministic": True})[2] == wanted
+    assert read_upload("", b"model: m\ndeterministic: true") == (
+        LoadModel(ModelConfig(model="m"), wanted, ParallelConfig()),
+        "",
+    )
+    read_as_frontend(file("deterministic: true"))  # It shares its engine's file.
+    with pytest.raises(StartupError, match="--deterministic is a flag of cypris run"):
+        read_as_frontend("--deterministic")
+    monkeypatch.setenv("CYPRIS_DETERMINISTIC", "1")
+    assert read("") == wanted != read("--no-deterministic")

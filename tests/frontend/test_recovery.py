@@ -83,6 +83,19 @@ async def test_no_loss_changes_an_answer(cluster, seed, count):
     chaos.cancel()
 
 
+@with_engines(2)
+async def test_a_seeded_answer_depends_on_no_other_request_prompt_or_choice(cluster):
+    cluster.start()
+    rig = await cluster.frontend()
+    await load(rig, "tuned", "/tuned")
+    alone = [(await rig.call(*kind))[1] for kind in KINDS]
+    *_, together = await asyncio.gather(*(complete(rig, STORY, seed=None) for _ in range(4)), answers(rig))
+    assert together == [reply.get("choices") or reply["data"] for reply in alone]
+    path, body = KINDS[0]
+    _, wider = await rig.call(path, body | {"prompt": ["Hi", STORY], "n": 2})
+    assert wider["choices"][2]["text"] == alone[0]["choices"][0]["text"] != wider["choices"][3]["text"]
+
+
 @with_engines(1)
 async def test_a_request_goes_on_from_where_it_was_and_new_clients_are_refused_meanwhile(cluster):
     (engine,), rig = cluster.start(), await cluster.frontend()
