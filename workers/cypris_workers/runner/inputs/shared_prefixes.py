@@ -17,11 +17,10 @@ def shared_prefixes(page_table: Ints, page_size: int, rows: Ints, lengths: Ints,
     candidates = np.flatnonzero(lengths > SHORTEST_PREFIX)
     if len(candidates) < 2:
         return []
-    marks = page_table[rows[candidates], probe]
-    pages, counts = np.unique(marks, return_counts=True)
-    prefixes = []
-    for page in pages[counts > 1]:
-        members = candidates[marks == page]
+    probed = page_table[rows[candidates], probe]
+    ordered, prefixes = np.sort(probed), []
+    for page in dict.fromkeys(ordered[1:][ordered[1:] == ordered[:-1]].tolist()):  # Those that several rows have.
+        members = candidates[probed == page]
         tables = page_table[rows[members], : (lengths[members].min() - 1) // page_size]
         common = int(np.flatnonzero((tables == tables[0]).all(axis=0))[-1]) + 1
         prefixes.append(Prefix(members, common * page_size // alignment * alignment))

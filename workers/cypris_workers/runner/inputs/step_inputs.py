@@ -85,6 +85,7 @@ class StepInputs:
         self._device: _Fields[Tensor] = _Fields(*(self._device_buffer[span].view(shape) for span, shape in spans))
         self._host.token_rows[:] = self._host.sample_rows[:] = rows.padding_row
         self._host.changed_places.view(np.int64)[:] = NOWHERE
+        self._indices = np.arange(sizes.step_tokens + 1, dtype=np.int32)
         self._all_padding = self._host_buffer.copy()
         self._arrivals = torch.zeros(planner.most_slots(sequences), heads.groups, dtype=torch.int32, device=device)
         upload(self._host_buffer, self._device_buffer)
@@ -95,23 +96,17 @@ class StepInputs:
         self._host_buffer[:] = self._all_padding
         if changes := self._block.take_changes():
             self._send_changes(*changes)
-        ends = layout.counts.cumsum(dtype=np.int32)
-        starts, total = ends - layout.counts, int(ends[-1])
+        starts, ends = self._lay_out_tokens(layout)
+        total = int(ends[-1])
         token_rows, offsets = host.token_rows[:total], host.token_offsets[:total]
-        token_rows[:] = layout.rows.repeat(layout.counts)
-        host.token_advances[starts] = layout.advances
-        if total > len(starts):
-            offsets[:] = np.arange(total, dtype=np.int32) - starts.repeat(layout.counts)
-        sampled = np.arange(total, dtype=np.int32) if layout.verifies else ends[layout.samples] - 1
+        sampled = self._indices[:total] if layout.verifies else ends[layout.samples] - 1
         _fill(host.sample_tokens, sampled)
         _fill(host.sample_rows, token_rows[sampled])
         host.sample_ahead[: len(sampled)] = offsets if layout.verifies else layout.ahead
 
         if layout.as_singles:
             lengths = (layout.lengths - layout.counts + 1).repeat(layout.counts) + offsets
-            shape = ForwardShape(
-                total, False, self._plan_singles(np.arange(total, dtype=np.int32), token_rows, lengths)
-            )
+            shape = ForwardShape(total, False, self._plan_singles(self._indices[:total], token_rows, lengths))
         else:
             shape = ForwardShape(total, total > len(starts), self._plan_runs(starts, layout, total > len(starts)))
         if layout.firsts is not None:
@@ -161,9 +156,24 @@ class StepInputs:
             _fill(self._host.changed_places, places.view(np.int32))
             _fill(self._host.changed_words, words)
 
+    def _lay_out_tokens(self, layout: Layout) -> tuple[Ints, Ints]:
+        """Returns where each row's tokens start and end among those of the pass."""
+        host, counts, count = self._host, layout.counts, len(layout.counts)
+        if counts.max() == 1:
+            host.token_rows[:count], host.token_advances[:count] = layout.rows, layout.advances
+            return self._indices[:count], self._indices[1 : count + 1]
+        ends = counts.cumsum(dtype=np.int32)
+        starts = ends - counts
+        _fill(host.token_rows, layout.rows.repeat(counts))
+        _fill(host.token_offsets, self._indices[: ends[-1]] - starts.repeat(counts))
+        host.token_advances[starts] = layout.advances
+        return starts, ends
+
     def _plan_runs(self, starts: Ints, layout: Layout, has_runs: bool) -> bool:
         """And the single tokens beside them, for which it returns the same as `_plan_singles`."""
         host, rows, counts, lengths = self._host, layout.rows, layout.counts, layout.lengths
+        if not (has_runs or self._is_recurrent):
+            return self._plan_singles(starts, rows, lengths)
         single = counts == 1
         if self._is_recurrent:
             runs = np.array([starts, rows, counts]).T
