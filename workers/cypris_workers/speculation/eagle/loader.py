@@ -13,7 +13,7 @@ from cypris_workers.checkpoint.base import Checkpoint
 from cypris_workers.checkpoint.folder import Folder
 from cypris_workers.checkpoint.sources import unpacked
 from cypris_workers.checkpoint.stored import Stored
-from cypris_workers.layers.parameters import checkpoint_tensors, matrix_names
+from cypris_workers.layers.parameters import matrix_names, tensor_shapes
 from cypris_workers.loading.banks import Matched
 from cypris_workers.loading.checking import check_tensors
 from cypris_workers.loading.filling import draw_tensors, load_tensors
@@ -108,7 +108,7 @@ class HeadLoader:
         return offsets
 
     def _match_weights(self, checkpoint: Folder) -> Matched:
-        shapes = {name: tuple(t.shape) for name, t in checkpoint_tensors(self.head) if isinstance(t, Tensor)}
+        shapes = tensor_shapes(self.head)
         keys, matrices = {name: _key_of(name, checkpoint.stored) for name in shapes}, matrix_names(self.head)
         needed = {keys[name]: shape for name, shape in shapes.items()}
         found = checkpoint.weights(needed, {keys[name] for name in matrices})
