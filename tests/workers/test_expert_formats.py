@@ -248,6 +248,13 @@ def test_offloaded_experts_give_the_same_logits(share, tmp_path, monkeypatch):
     assert_logits_match(engine, reference)
 
 
+def test_an_absurd_count_of_experts_is_refused_at_once(tmp_path):
+    write_family(tmp_path, "mixtral")
+    edit_json(tmp_path / "config.json", num_local_experts=2**28)
+    with pytest.raises(StartupError, match="268435456 experts in a layer"):
+        open_loader(tmp_path)
+
+
 def test_drawn_experts_differ_between_ranks_and_routers_do_not(tmp_path):
     write_family(tmp_path, "gpt-oss")
     (tmp_path / "model.safetensors").unlink()

@@ -35,6 +35,7 @@ from cypris_workers.parallel.peers import Peers
 from cypris_workers.parallel.shares import EXPERT_GRAINS, Share
 
 SHARED_LAUNCHES = 5  # The activation; the gate's product, which cuBLAS may split, its sigmoid, and the scaling.
+MOST_EXPERTS = 2**16  # Their tensors are looked for one by one.
 
 
 class Gate(nn.Module):
@@ -56,6 +57,8 @@ class SharedExpert(Mlp):
 class RoutedExperts(nn.Module, Splittable):
     def __init__(self, hidden: int, width: int, count: int, *, bias: bool) -> None:
         super().__init__()
+        if count > MOST_EXPERTS:
+            raise StartupError(f"config.json has {count} experts in a layer, and at most {MOST_EXPERTS} are supported")
         self.gate_up_proj = MatrixBank(count, hidden, {"gate_proj": width, "up_proj": width}, bias=bias)
         self.down_proj = MatrixBank(count, width, {"": hidden}, bias=bias)
 

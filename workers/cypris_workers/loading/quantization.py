@@ -36,6 +36,8 @@ def apply_hint(weights: Matched, whole: Whole, checkpoint: Checkpoint, options: 
 
 
 def log_weights(title: str, model: nn.Module, weights: Matched, dtype: torch.dtype) -> None:
+    if remarks.disabled:  # A plan opens every rank in turn, and each would walk all its tensors.
+        return
     sizes: Counter[str] = Counter()
     for name, target in checkpoint_tensors(model):
         sizes[form.name if (form := form_of(weights.get(name))) else type_name(dtype)] += target.nbytes
