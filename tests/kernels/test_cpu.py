@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from cypris_kernels import cpu
+from cypris_kernels import cpu, invariance
 from cypris_kernels.activation import ACTIVATIONS, activate_reference
 from cypris_kernels.attention.reference import paged_attention_reference
 from cypris_kernels.cpu.layer import activate_cpu, add_norm_cpu, paged_attention_cpu, rope_and_store_cpu
@@ -74,6 +74,20 @@ def test_plain_weights(outputs, inputs, dtype):
         x, bias = torch.randn(inputs, tokens).to(dtype).T, weight[:, 0] if tokens % 2 else None
         expected = linear_reference(x.double(), weight.double(), None if bias is None else bias.double(), gated)
         assert_lines_close(linear_cpu(x, weight, bias, gated), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_invariant_product_gives_a_token_the_same_bits_among_any_others(dtype, monkeypatch):
+    """Between them, these counts take every height of tile, several pieces, and the threads."""
+    monkeypatch.setattr(invariance, "_required", True)
+    plain = [(torch.randn(70, inputs) / 32).to(dtype) for inputs in (1632, 203)]
+    packed = [random_packed(70, 1632, 1632, 32, torch.float16, **form) for form in FORMS]
+    for weight, gated in zip(plain + packed, itertools.cycle([False, True])):
+        inputs = weight.shape[1] if torch.is_tensor(weight) else weight.layout.inputs
+        x, bias = torch.randn(135, inputs).to(dtype), torch.randn(70).to(dtype)
+        together = linear_cpu(x, weight, bias, gated)
+        for tokens in range(1, 8):
+            assert torch.equal(linear_cpu(x[-tokens:], weight, bias, gated), together[-tokens:])
 
 
 @pytest.mark.parametrize("spread", [0, 3])

@@ -67,8 +67,7 @@ class Circumstances:
             return Subject(TokenRequest(0, tokens, len(tokens), rng.randint(1, 20), samplings[index % 3]), adapter)
 
         others = [neighbour(index, [], self._adapters[index % len(self._adapters)]) for index in range(17)]
-        shares = not self._is_recurrent and not first.spec.images
-        twins = [neighbour(index, first.spec.tokens if shares else [], first.adapter) for index in range(4)]
+        twins = [neighbour(index, [] if self._is_recurrent else first.spec.tokens, first.adapter) for index in range(4)]
         return self._serve(others[:9] + self._subjects + twins + others[9:])[9 : 9 + len(self._subjects)]
 
     def from_the_cache(self, expected):

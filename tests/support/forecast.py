@@ -6,6 +6,7 @@ from cypris_proto.launch import PlanLaunch
 from cypris_workers.planning.forecast import forecast
 
 
-def outline(model, width=1, **options):
+def outline(model, width=1, deterministic=False, **options):
     options, parallel = ModelConfig(model=str(model), **options), ParallelConfig(tensor_parallel_size=width)
-    return forecast(PlanLaunch(LogConfig(), options, EngineConfig(), parallel, [24 * GIB] * width, False))
+    engine = EngineConfig(deterministic=deterministic)
+    return forecast(PlanLaunch(LogConfig(), options, engine, parallel, [24 * GIB] * width, False))
