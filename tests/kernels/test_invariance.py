@@ -192,7 +192,8 @@ def test_attention_in_one_run_in_several_and_token_by_token(case, half, any_card
     whole = attend([0], [length])[1]
     assert_lines_close(whole, paged_attention_reference(step.queries, 0.1, step.tokens, step.cache, soft_cap, sinks))
     singles = range(0, length, 1 if ON_GPU else 13)
-    for firsts, counts in [([0, 7, 64], [7, 57, length - 64]), ([length - 1], [1]), (singles, [1] * len(singles))]:
+    steps = [(some, [1] * len(some)) for some in (singles, singles[-1:], singles[::50])]
+    for firsts, counts in [([0, 7, 64], [7, 57, length - 64]), *steps]:
         positions, out = attend(firsts, counts)
         assert_same_bits(out, whole[positions], f"{len(counts)} runs")
 

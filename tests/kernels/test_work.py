@@ -3,14 +3,18 @@
 import numpy as np
 import pytest
 
+from cypris_kernels import card
 from cypris_kernels.attention.tiles import Heads
 from cypris_kernels.attention.work import Prefix, WorkPlanner
 
+H100 = card.Card("sm_90", 132, 227 * 1024)
 HEADS = [Heads(32, 8, 128, 2, 2), Heads(9, 3, 64, 2, 1), Heads(64, 1, 128, 2, 2), Heads(128, 128, 256, 4, 4)]
 
 
 @pytest.mark.parametrize("heads", HEADS)
-def test_single_tokens_fit_their_lists_and_cover_each_slot_once(heads):
+@pytest.mark.parametrize("pretended", [card.RTX_3090, H100])
+def test_single_tokens_fit_their_lists_and_cover_each_slot_once(heads, pretended, monkeypatch):
+    monkeypatch.setattr(card, "current", lambda: pretended)
     planner, rng = WorkPlanner(heads), np.random.default_rng(0)
     for _ in range(300):
         count = int(rng.choice([1, 2, 3, 17, 64, 256]))
@@ -45,3 +49,10 @@ def test_runs_fit_their_list_and_cover_each_token_once(heads):
         covered = sorted((first + offset, row) for first, row, size in items for offset in range(size))
         assert covered == list(enumerate(np.arange(len(counts)).repeat(counts)))
         assert len(items) < planner.most_prefill_items(counts.sum(), len(counts))
+
+
+def test_a_few_single_tokens_alone_in_their_step_are_split_less(monkeypatch):
+    monkeypatch.setattr(card, "current", lambda: H100)
+    planner, tokens = WorkPlanner(HEADS[0]), np.arange(32, dtype=np.int32)
+    alone, mixed = (planner.plan_singles(tokens, tokens, 300 + 55 * tokens, [], beside_runs=runs) for runs in (0, 1))
+    assert len(alone.decode) == 32 and len(mixed.decode) > 48

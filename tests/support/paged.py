@@ -57,7 +57,9 @@ def paged_step(
     singles, most = SinglesPlan(np.zeros((0, DECODE_FIELDS))), len(rows)
     if single.any():
         groups = [Prefix(np.array(members), length) for members, length in prefixes]
-        singles = planner.plan_singles(starts[single], rows[single], bounds[single], groups)
+        singles = planner.plan_singles(
+            starts[single], rows[single], bounds[single], groups, beside_runs=not single.all()
+        )
     runs = planner.plan_runs(starts[~single], rows[~single], counts[~single], bounds[~single])
     work = Work(
         decode=padded(singles.decode, planner.most_decode_items(most)),

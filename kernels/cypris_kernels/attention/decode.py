@@ -21,12 +21,12 @@ from cypris_kernels.attention.flash import (
     store_heads,
     with_sinks,
 )
-from cypris_kernels.attention.tiles import attention_tile
+from cypris_kernels.attention.tiles import Heads, Tile, attention_tile, deep_decode_tile
 from cypris_kernels.attention.work import Work
 from cypris_kernels.card import await_inputs
 from cypris_kernels.paged import PagedKV, Scoring, Tokens
 
-MOST_PROGRAMS_PER_MULTIPROCESSOR = 6  # Idle programs are not free; with more items, programs take several each.
+PROGRAMS_BESIDE_RUNS = 6  # For each multiprocessor.
 MERGED_ELEMENTS = 4096  # What one turn of the merge holds in registers.
 
 
@@ -35,7 +35,7 @@ def decode_attention(
 ) -> None:
     heads = heads_of(queries, cache)
     padded_group = triton.next_power_of_2(heads.group)
-    most_programs = card.current().multiprocessors * MOST_PROGRAMS_PER_MULTIPROCESSOR // heads.groups + 1
+    tile, most_programs = _tile_and_programs(heads, len(queries), work)
     _decode[(heads.groups, min(len(work.decode), most_programs))](
         out,
         *parts,
@@ -47,8 +47,19 @@ def decode_attention(
         scoring.sinks,
         BLOCK_GROUP=padded_group,
         BLOCK_SPLITS=max(1, MERGED_ELEMENTS // (padded_group * heads.padded_size)),
-        **common_arguments(scoring, cache, heads, attention_tile("decode", heads)),
+        **common_arguments(scoring, cache, heads, tile),
     )
+
+
+def _tile_and_programs(heads: Heads, tokens: int, work: Work) -> tuple[Tile, int]:
+    """Idle programs are not free. With more items than programs, those take several each, which balances less well."""
+    tile = attention_tile("decode", heads)
+    if work.prefill is not None:  # Any number of the tokens may be single.
+        return tile, card.current().multiprocessors * PROGRAMS_BESIDE_RUNS // heads.groups + 1
+    if not work.shared and (deep := deep_decode_tile(heads, tokens)):
+        # With fewer, the next kernel should find room to start beside this one.
+        return deep if 2 * tokens > heads.wave else tile, tokens + heads.wave
+    return tile, len(work.decode)
 
 
 @triton.jit(do_not_specialize=["last_item", "table_stride", "cache_scales", "sinks"])

@@ -6,6 +6,7 @@ import triton
 
 from cypris_kernels import card, invariance, tile_table
 
+MOST_DEEP_WAVES = 2
 MOST_LATENT_HEADS = 16  # In a program. Their sums, of 512 lanes each, take a good part of its registers.
 
 
@@ -33,6 +34,11 @@ class Heads:
     @property
     def group(self) -> int:
         return -(-self.query // self.groups)
+
+    @property
+    def wave(self) -> int:
+        """The work items that give each multiprocessor a program."""
+        return max(1, card.current().multiprocessors // self.groups)
 
     @property
     def padded_size(self) -> int:
@@ -76,11 +82,26 @@ def attention_tile(kernel: str, heads: Heads) -> Tile:
     return replace(tile, positions=min(_fastest_tile(each, heads).positions for each in ("prefill", "decode")))
 
 
+def deep_decode_tile(heads: Heads, singles: int) -> Tile | None:
+    """For a step of only a few single tokens, where it has been measured: a tile whose stages fill a multiprocessor.
+
+    Programs then run one after another, the longest first, and end together without being split. With more tokens, the
+    gaps between them would cost more than that saves.
+    """
+    tile = _measured_tile("deep decode", heads) if singles <= MOST_DEEP_WAVES * heads.wave else None
+    return tile if tile and tile.positions == attention_tile("decode", heads).positions else None
+
+
+def _measured_tile(kernel: str, heads: Heads) -> Tile | None:
+    measured = tile_table.measured(table_key(kernel, heads))
+    return Tile(*measured) if measured and measured[0] >= heads.group else None
+
+
 def _fastest_tile(kernel: str, heads: Heads) -> Tile:
     """A tile holds at least one token's whole group of query heads."""
+    if measured := _measured_tile(kernel, heads):
+        return measured
     group = triton.next_power_of_2(heads.group)
-    if (measured := tile_table.measured(table_key(kernel, heads))) and measured[0] >= group:
-        return Tile(*measured)
     for tile in _by_preference(kernel, heads):
         rows = max(tile.rows, group)
         if _cost(rows, tile, heads) <= card.current().shared_bytes:

@@ -9,14 +9,15 @@ first those over a prefix that it shares with other tokens, then the splits of t
 """
 
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cypris_kernels import card, invariance
-from cypris_kernels.attention.tiles import Heads, attention_tile
+from cypris_kernels import invariance
+from cypris_kernels.attention.tiles import Heads, attention_tile, deep_decode_tile
 
 Ints = NDArray[np.int32]
 
@@ -67,7 +68,7 @@ class WorkPlanner:
         self.alignment = max(
             attention_tile("decode", heads).positions, attention_tile("shared", heads).positions
         )  # Of a prefix's length.
-        self._wave = max(1, card.current().multiprocessors // heads.groups)  # Items that give each one a program.
+        self._wave, self._deep_tile = heads.wave, cache(partial(deep_decode_tile, heads))
         # A program that widens float8 waits for it at every tile, and a second one works meanwhile.
         self._shared_wave = self._wave * (2 if heads.cache_bytes == 1 else 1)
 
@@ -93,7 +94,9 @@ class WorkPlanner:
         items = np.array([first_tokens[owner] + offset, rows[owner], np.minimum(left, self._prefill_tokens)]).T
         return items[np.argsort(left - lengths[owner], kind="stable")]
 
-    def plan_singles(self, tokens: Ints, rows: Ints, lengths: Ints, prefixes: list[Prefix]) -> SinglesPlan:
+    def plan_singles(
+        self, tokens: Ints, rows: Ints, lengths: Ints, prefixes: list[Prefix], *, beside_runs: bool = False
+    ) -> SinglesPlan:
         """Split contexts so that the card is full however few tokens there are, and read each prefix once."""
         if sum((len(prefix.members) - 1) * prefix.length for prefix in prefixes) < LEAST_SAVING:
             prefixes = []
@@ -108,7 +111,8 @@ class WorkPlanner:
             skipped[members], shared_splits[members] = length, max(1, length // span)
 
         own = lengths - skipped
-        splits = self._splits(own)
+        is_deep = not (beside_runs or tiles) and self._deep_tile(len(tokens))
+        splits = self._splits(own, self._wave * (1 if is_deep else DECODE_PROGRAMS_PER_MULTIPROCESSOR))
         slots = splits + shared_splits
         first_slots = slots.cumsum() - slots
         owner, split = _spread(splits, np.argsort(-own // splits, kind="stable"))
@@ -126,12 +130,12 @@ class WorkPlanner:
         order = np.concatenate([members for members, _ in tiles])
         return SinglesPlan(decode, np.array(shared, np.int32), np.array([tokens[order], first_slots[order]]).T)
 
-    def _splits(self, lengths: Ints) -> Ints:
+    def _splits(self, lengths: Ints, wanted_items: int) -> Ints:
         total = int(lengths.sum())
         fill_the_card = int(lengths.max()) * 2 * self._wave <= total  # Whole contexts, evenly enough.
         if fill_the_card or not self.splits_contexts:
             return np.ones_like(lengths)
-        span = max(SHORTEST_SPLIT, -(-total // (self._wave * DECODE_PROGRAMS_PER_MULTIPROCESSOR)))
+        span = max(SHORTEST_SPLIT, -(-total // wanted_items))
         return np.minimum(np.maximum((lengths + span // 2) // span, 1), MOST_SPLITS)
 
 

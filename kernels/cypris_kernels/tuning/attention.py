@@ -22,9 +22,14 @@ CACHE_TYPES = {2: torch.bfloat16, 1: torch.float8_e4m3fn}
 CANDIDATES = {
     "prefill": [[128, 64, 8, 3], [128, 64, 8, 2], [128, 64, 4, 3], [64, 64, 4, 3], [64, 64, 4, 2], [64, 32, 4, 3]],
     "decode": [[16, 64, 4, 3], [16, 64, 2, 3], [16, 64, 4, 2], [16, 32, 2, 4], [16, 32, 4, 3]],
+    "deep decode": [[], [16, 64, 4, 5], [16, 64, 4, 9]],  # The first is none.
 }
 # Sequences, the tokens of each, and their mean length.
-STEPS = {"prefill": [(1, 2048, 8192), (1, 1024, 1024)], "decode": [(1, 1, 300), (1, 1, 16000), (32, 1, 1100)]}
+STEPS = {
+    "prefill": [(1, 2048, 8192), (1, 1024, 1024)],
+    "decode": [(1, 1, 300), (1, 1, 16000), (48, 1, 1100)],
+    "deep decode": [(20, 1, 1100), (32, 1, 1100)],
+}
 
 
 def measure_attention() -> tile_table.Entries:
