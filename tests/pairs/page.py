@@ -49,6 +49,7 @@ Rounding may tip a choice of expert, or of a greedy token. So two streams may pa
 | `PAIRS` | Servers | What they have |
 |---|--:|---|
 | `covering`, the default | {covering} | Many features each, and among them every working pair and variant |
+| `one-rank` | {covering} | The same without TP and PP, so that one card runs them in CUDA graphs |
 | `alone` | {working} | Only the two features of a pair |
 | `variants` | {variants} | Every variant with every other one, and with every model |
 

@@ -77,7 +77,7 @@ def run(setup, folder):
 
 def _stream(server, fields, reply):
     """Fills in the reply as it comes."""
-    content = [{"type": "text", "text": TEXT}, _image_part()] if reply.has_image else TEXT
+    content = [{"type": "text", "text": TEXT}, image_part()] if reply.has_image else TEXT
     options = {"temperature": 0, "logprobs": True, "top_logprobs": 5, "stream_options": {"include_usage": True}}
     for chunk in server.client.with_options(timeout=START_SECONDS).chat.completions.create(
         model=fields["model"],
@@ -99,14 +99,14 @@ def _kill_midway(victim, reply, streaming):
     """It runs only in short turns, or a tiny model would finish before the signal came."""
     while len(reply.tokens) < TOKENS_BEFORE_THE_KILL and not streaming.done():
         victim.resume()
-        time.sleep(0.002)
+        time.sleep(0.001)
         victim.suspend()
         time.sleep(0.02)
     victim.kill()
     return len(reply.tokens)
 
 
-def _image_part():
+def image_part():
     IMAGE.save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}

@@ -11,7 +11,9 @@ from tests.pairs.table import (
     MODELS,
     MOE,
     PAIRS,
+    PP,
     RESTRICTIONS,
+    TP,
     VARIANTS,
     WINDOW,
     Feature,
@@ -76,12 +78,25 @@ def covering():
     return _cover(models, lambda setup: {*setup.pairs, setup.model, *setup.variants})
 
 
+def covering_on_one_rank():
+    """Ranks that share a card run without graphs, so it takes these to try the pairs inside graphs."""
+    return [
+        Setup(setup.model, tuple(variant for variant in setup.variants if variant.feature not in (TP, PP)))
+        for setup in covering()
+    ]
+
+
 def each_pair_of_variants():
     """Every variant meets every other one and every model, unless a restriction parts them."""
     return _cover(MODELS, lambda setup: set(combinations((setup.model, *setup.variants), 2)))
 
 
-SUITES = {"covering": covering, "alone": each_pair_alone, "variants": each_pair_of_variants}
+SUITES = {
+    "covering": covering,
+    "one-rank": covering_on_one_rank,
+    "alone": each_pair_alone,
+    "variants": each_pair_of_variants,
+}
 
 
 def _cover(models, achievements_of):

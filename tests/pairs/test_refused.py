@@ -1,11 +1,14 @@
 """Each restriction, as `cypris run` reports it."""
 
+import openai
 import pytest
 
 from tests.pairs.checkpoints import write_checkpoints
-from tests.pairs.running import command
+from tests.pairs.running import FLAGS, command, image_part
 from tests.pairs.servers import alone
 from tests.pairs.table import RESTRICTIONS
+from tests.support.gguf_files import write_gguf
+from tests.support.models import write_tiny_model
 from tests.support.server import START_SECONDS, Server, Service
 
 pytestmark = pytest.mark.slow
@@ -24,3 +27,13 @@ def test_the_start_names_both_sides(restriction, tmp_path_factory):
         lines = [line for line in service.log.replace(str(folder), "").splitlines() if "INFO" not in line]
         assert any(all(word in line for word in restriction.words) for line in lines)
         assert "Traceback" not in service.log
+
+
+def test_a_gguf_file_refuses_an_image(tmp_path):
+    """No option asks for images, so there is nothing to refuse at the start."""
+    write_gguf(path := tmp_path / "model.gguf", write_tiny_model(tmp_path / "original"))
+    with (
+        Server("run", path, *FLAGS) as server,
+        pytest.raises(openai.BadRequestError, match="GGUF file reads only text"),
+    ):
+        server.chat([{"role": "user", "content": [image_part()]}])
