@@ -43,10 +43,11 @@ test-formats: $(INSTALLED)  ## Each checkpoint format against its own tool, whic
 test-clients: $(INSTALLED)  ## Real clients against a real server. The page's tests need Chromium
 	$(BIN)/pytest -m clients tests/system
 
-test-gpu: $(INSTALLED)  ## Kernels, models and graphs on a CUDA card
+test-gpu: $(INSTALLED)  ## Kernels, models, graphs and pairs of features on a CUDA card
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA card was found")'
 	$(BIN)/pytest -m 'not slow' --ignore-glob '*/test_cpu*' tests/kernels tests/workers tests/gpu
-	$(BIN)/pytest tests/pairs
+	PAIRS=one-rank $(BIN)/pytest -n 4 --dist loadgroup tests/pairs/test_working.py
+	$(BIN)/pytest -n 4 --dist loadgroup tests/pairs/test_working.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
