@@ -9,9 +9,11 @@ import torch
 import transformers
 import triton
 
+from cypris_kernels import invariance
 from cypris_proto.description import Sizes
 from cypris_proto.sampling import Sampling
 from cypris_workers.random_checkpoint import write_checkpoint
+from tests.support.circumstances import Circumstances
 from tests.support.local_engine import LocalEngine
 from tests.support.models import reference_logprobs
 
@@ -64,3 +66,11 @@ def test_graph_replay_agrees_with_eager_and_nothing_compiles_once_warm(folder, m
             runs.append(engine.generate(PROMPTS, 40, samplings) + engine.generate(SHARING, 40, samplings[0]))
     assert runs[0] == runs[1]
     assert not compiled
+
+
+def test_with_deterministic_no_circumstance_changes_a_bit(folder):
+    try:
+        engine = LocalEngine(folder, SIZES, deterministic=True)
+        assert Circumstances(engine).differences() == {}
+    finally:
+        invariance.require(False)
