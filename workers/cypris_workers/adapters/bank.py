@@ -14,8 +14,8 @@ from cypris_proto.description import Buffer, Sizes
 from cypris_proto.errors import StartupError
 from cypris_proto.worker_messages import Step
 from cypris_workers.adapters.host_copy import HostCopy
-from cypris_workers.adapters.image import Image, Layout
 from cypris_workers.adapters.loras import LoraSlots
+from cypris_workers.adapters.slot_layout import SlotContents, SlotLayout
 from cypris_workers.adapters.soft_prompts import SoftPromptSlots
 from cypris_workers.adapters.weights import Lora, SoftPrompt
 from cypris_workers.layers.switch import Switch
@@ -32,7 +32,7 @@ from cypris_workers.sampling.logit_lines import widened
 
 @dataclass
 class _Kept:
-    image: Image | HostCopy  # A LoRA's, or a soft prompt's.
+    contents: SlotContents | HostCopy  # A LoRA's, or a soft prompt's.
     vocab_size: int = 0
     slot: int | None = None  # The last that it was put in.
     copied: torch.cuda.Event | None = None
@@ -51,7 +51,7 @@ class AdapterBank(Adapters):
         self._loras: LoraSlots | None = None
         self._prompts: SoftPromptSlots | None = None
         if options.lora_slots:
-            layout = Layout(model, config, options, peers)
+            layout = SlotLayout(model, config, options, peers)
             self._loras = LoraSlots(layout, options.lora_slots, config.vocab_size, dtype)
             for layer, site in layout.sites.items():
                 layer.switch, layer.site = self._switch, site
@@ -84,12 +84,12 @@ class AdapterBank(Adapters):
             if isinstance(weights, Lora):
                 if not self._loras:
                     raise StartupError("the server has no room for LoRA adapters: start it with --enable-lora")
-                image = self._loras.layout.image_of(weights, self._dtype, self._device)
-                self._kept[adapter] = _Kept(image, weights.vocab_size)
-                return sum(part.nbytes for part in image)
+                contents = self._loras.layout.contents_of(weights, self._dtype, self._device)
+                self._kept[adapter] = _Kept(contents, weights.vocab_size)
+                return sum(part.nbytes for part in contents)
             if not self._prompts:
                 raise StartupError("the server has no room for soft prompts: start it with --enable-prompt-adapter")
-            self._kept[adapter] = _Kept(embeddings := self._prompts.image_of(weights, self._device))
+            self._kept[adapter] = _Kept(embeddings := self._prompts.contents_of(weights, self._device))
             return embeddings.nbytes
 
     def drop(self, adapter: int) -> None:
@@ -129,12 +129,12 @@ class AdapterBank(Adapters):
 
     def _install(self, kept: _Kept, slot: int) -> None:
         kept.slot = slot
-        if isinstance(kept.image, Image):
+        if isinstance(kept.contents, SlotContents):
             assert self._loras
-            self._loras.install(slot, kept.image, kept.vocab_size)
+            self._loras.install(slot, kept.contents, kept.vocab_size)
         else:
             assert self._prompts
-            self._prompts.install(slot, kept.image)
+            self._prompts.install(slot, kept.contents)
         if self._device.type == "cuda":
             kept.copied = torch.cuda.Event()
             kept.copied.record()

@@ -8,7 +8,7 @@ from cypris_kernels.lora.gpu import line_bytes
 from cypris_kernels.lora.grouping import TALL
 from cypris_kernels.lora.slots import NO_TOKEN, Selection, Slots
 from cypris_proto.description import Buffer
-from cypris_workers.adapters.image import Image, Layout
+from cypris_workers.adapters.slot_layout import SlotContents, SlotLayout
 from cypris_workers.layers.costs import Costs
 from cypris_workers.runner.state.tables import Table
 
@@ -16,7 +16,7 @@ LAUNCHES_AT_THE_ENDS = 12  # To group the tokens, and for the embedding or the h
 
 
 class LoraSlots:
-    def __init__(self, layout: Layout, count: int, vocab_size: int, dtype: torch.dtype) -> None:
+    def __init__(self, layout: SlotLayout, count: int, vocab_size: int, dtype: torch.dtype) -> None:
         self.layout, self._count, self._vocab_size, self._dtype = layout, count, vocab_size, dtype
         vocabulary, listed = vocab_size + layout.extra, 4 * (3 * layout.entries + 2 * layout.extra)
         fixed = count * layout.elements * dtype.itemsize + (count + 1) * listed + 4 * vocabulary
@@ -40,9 +40,9 @@ class LoraSlots:
         self._row_slots, self._row_vocab_sizes = Table((rows,), line=count), Table((rows,), line=self._vocab_size)
         return [self._row_slots, self._row_vocab_sizes]
 
-    def install(self, slot: int, image: Image, vocab_size: int) -> None:
+    def install(self, slot: int, contents: SlotContents, vocab_size: int) -> None:
         self._vocab_sizes[slot] = vocab_size
-        for table, line in zip(self._slots[:3], image, strict=True):
+        for table, line in zip(self._slots[:3], contents, strict=True):
             line.send_to(table[slot])
 
     def assign(self, row: int, slot: int | None) -> None:

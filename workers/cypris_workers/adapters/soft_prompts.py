@@ -30,7 +30,7 @@ class SoftPromptSlots:
         self._spans = Table((rows, 2))  # A row's first line of the embeddings, and its virtual tokens.
         return [self._spans]
 
-    def image_of(self, prompt: SoftPrompt, device: torch.device) -> HostCopy:
+    def contents_of(self, prompt: SoftPrompt, device: torch.device) -> HostCopy:
         tokens, width = prompt.embeddings.shape
         check_virtual_tokens(tokens, self._most_tokens)
         if width != self._width:
@@ -39,8 +39,8 @@ class SoftPromptSlots:
             raise StartupError(f"it has embeddings that are not finite in {type_name(self._dtype)}")
         return HostCopy(values if self._held else values[:0], device)
 
-    def install(self, slot: int, image: HostCopy) -> None:
-        image.send_to(self._embeddings[slot * self._most_tokens :])
+    def install(self, slot: int, contents: HostCopy) -> None:
+        contents.send_to(self._embeddings[slot * self._most_tokens :])
 
     def assign(self, new: NewRow, slot: int | None) -> None:
         self._spans.write(new.row, (0, 0) if slot is None else (slot * self._most_tokens, new.virtual_tokens))

@@ -24,7 +24,7 @@ from cypris_workers.parallel.peers import Peers
 UP, DOWN = 2, 1  # Fields of a directory's entry.
 
 
-class Image(NamedTuple):
+class SlotContents(NamedTuple):
     """A line of each of `Slots`' tables. The weights may end early."""
 
     weights: HostCopy
@@ -50,7 +50,7 @@ class _Piece(NamedTuple):
     scale: float = 1
 
 
-class Layout:
+class SlotLayout:
     """Gives each layer of a rank its entries. Every rank at an end of the model has a whole embedding's or head's."""
 
     def __init__(self, model: Model, config: DecoderConfig, options: AdapterConfig, peers: Peers) -> None:
@@ -75,7 +75,7 @@ class Layout:
         self.elements = self.most_rank * sum(target.inputs + target.outputs for target in targets)
         self.elements += (opens + closes) * _in_grains(self.extra * config.hidden)
 
-    def image_of(self, lora: Lora, dtype: torch.dtype, device: torch.device) -> Image:
+    def contents_of(self, lora: Lora, dtype: torch.dtype, device: torch.device) -> SlotContents:
         self._check(lora)
         pieces = list(self._pieces(lora))
         sizes = [_in_grains(rows * width) for rows, width in (piece.shape for piece in pieces)]
@@ -90,7 +90,7 @@ class Layout:
         token_ids = torch.full((2, self.extra), NO_TOKEN, dtype=torch.int32)
         for entry, own in self._token_rows(lora).items():
             token_ids[entry, : len(own.ids)] = own.ids
-        return Image(*(HostCopy(part, device) for part in (weights, torch.from_numpy(directory), token_ids)))
+        return SlotContents(*(HostCopy(part, device) for part in (weights, torch.from_numpy(directory), token_ids)))
 
     def _check(self, lora: Lora) -> None:
         """All ranks refuse alike, whatever they hold."""
