@@ -3,6 +3,7 @@
 import pytest
 
 from cypris_kernels import invariance
+from cypris_kernels.attention.work import WorkPlanner
 from cypris_proto.sampling import Sampling
 from cypris_workers.runner.inputs.step_inputs import ForwardShape
 from cypris_workers.runner.launching.buckets import Buckets
@@ -63,3 +64,18 @@ def test_the_plan_counts_each_forward_graph(deterministic, slots, variants, fold
     assert graphs == sum(shape.adapted for shape in shapes)
     of_adapters = graphs * sum(kind.costs.launches for kind in loader.bank._kinds)
     assert plain + loader.bank.needs(*rank).launches == plain * len(shapes) // graphs + of_adapters
+
+
+def test_single_tokens_are_planned_for_the_graph_that_runs_them(folder, monkeypatch):
+    """Beside runs, they take another tile."""
+    engine, planned, shapes = LocalEngine(folder, **OPTIONS), [], []
+
+    def plan_singles(*arguments, beside_runs, plan=WorkPlanner.plan_singles):
+        planned.append(beside_runs)
+        return plan(*arguments, beside_runs=beside_runs)
+
+    monkeypatch.setattr(WorkPlanner, "plan_singles", plan_singles)
+    monkeypatch.setattr(Graphs, "run", lambda graphs, function, shape: (shapes.append(shape), function(shape)))
+    engine.generate([[8], [5] * 60], 4, Sampling())
+    assert planned == [shape.has_runs for shape in shapes if isinstance(shape, ForwardShape)]
+    assert set(planned) == {False, True}

@@ -183,15 +183,16 @@ class StepInputs:
             run = ~single
             _fill(host.prefill_items, self._planner.plan_runs(starts[run], rows[run], counts[run], lengths[run]))
             starts, rows, lengths = starts[single], rows[single], lengths[single]
-        return len(rows) > 0 and self._plan_singles(starts, rows, lengths)
+        return len(rows) > 0 and self._plan_singles(starts, rows, lengths, beside_runs=has_runs)
 
-    def _plan_singles(self, tokens: Ints, rows: Ints, lengths: Ints) -> bool:
+    def _plan_singles(self, tokens: Ints, rows: Ints, lengths: Ints, *, beside_runs: bool = False) -> bool:
         """Returns whether any of them read a prefix together."""
         prefixes = []
         if self.shares_prefixes:
             table = self._rows.host_page_tables[0]
             prefixes = shared_prefixes(table, self._rows.page_size, rows, lengths, self._planner.alignment)
-        plan = self._planner.plan_singles(tokens, rows, np.minimum(lengths, self._widest_window), prefixes)
+        seen = np.minimum(lengths, self._widest_window)
+        plan = self._planner.plan_singles(tokens, rows, seen, prefixes, beside_runs=beside_runs)
         _fill(self._host.decode_items, plan.decode)
         if plan.shared is None or plan.members is None:
             return False
