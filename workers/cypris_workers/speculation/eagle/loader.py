@@ -11,6 +11,7 @@ from cypris_proto.config import ModelConfig, ParallelConfig
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Checkpoint
 from cypris_workers.checkpoint.folder import Folder
+from cypris_workers.checkpoint.opening import folder_with_weights
 from cypris_workers.checkpoint.sources import unpacked
 from cypris_workers.checkpoint.stored import Stored
 from cypris_workers.layers.parameters import matrix_names, tensor_shapes
@@ -50,7 +51,7 @@ class HeadLoader:
             )
         self._options, self._device = options, device
         # Without its files, as in a plan, the config must do.
-        folder = checkpoint if isinstance(checkpoint, Folder) and options.load_format != "dummy" else None
+        folder = folder_with_weights(checkpoint, options)
         head = HeadConfig.read(checkpoint.config)
         self.taps = head.taps_in(target)
         if folder:
