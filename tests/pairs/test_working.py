@@ -134,7 +134,7 @@ def cases():
     """A server's are one group of pytest-xdist's, so that only one process starts it."""
     for number, setup in enumerate(SETUPS, 1):
         for pair in setup.pairs:
-            name = f"{pair[0].name} with {pair[1].name}, server {number}"
+            name = f"{pair[0].name} with {pair[1].name}, server{number}"
             yield pytest.param(setup, pair, id=name, marks=pytest.mark.xdist_group(f"server{number}"))
 
 
