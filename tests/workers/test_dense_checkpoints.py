@@ -85,6 +85,14 @@ def test_rope_that_cannot_be_computed_is_refused_before_loading(scaling, tmp_pat
         open_loader(tmp_path, rope_scaling=scaling)
 
 
+@pytest.mark.parametrize(("model_type", "name"), [("llama", "rms_norm_eps"), ("gpt2", "layer_norm_epsilon")])
+def test_a_negative_epsilon_is_refused_before_loading(model_type, name, tmp_path):
+    write_tiny_model(tmp_path, model_type)
+    edit_json(tmp_path / "config.json", **{name: -1.0})
+    with pytest.raises(StartupError, match=name):
+        open_loader(tmp_path)
+
+
 def test_gemma_in_float16_runs_in_bfloat16_unless_told_otherwise(tmp_path):
     write_case(tmp_path, "gemma 2")
     edit_json(tmp_path / "config.json", dtype="float16")

@@ -10,7 +10,7 @@ import torch
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.bounds import Count, Size
+from cypris_workers.checkpoint.bounds import Count, Epsilon, Size
 from cypris_workers.checkpoint.sources import Source, has_layer, renamed
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.mlp import Mlp
@@ -52,7 +52,7 @@ class Bert(Native, kw_only=True):
 
     hidden_act: str = "gelu"
     max_position_embeddings: Size = 512
-    layer_norm_eps: float = 1e-12
+    layer_norm_eps: Epsilon = 1e-12
     type_vocab_size: Count = 2
     position_embedding_type: str | None = None
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
-from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.bounds import Epsilon, Size
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.norm import Norm
@@ -55,7 +55,7 @@ class Chameleon(Llama, kw_only=True):
 
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Size = 4096
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: Epsilon = 1e-5
     swin_norm: bool | None = False
     vocabulary_map: dict[str, int] | None = None
 

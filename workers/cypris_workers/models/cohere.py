@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
-from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.bounds import Epsilon, Size
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.batch import Batch
 from cypris_workers.layers.norm import Norm
@@ -39,7 +39,7 @@ class Cohere(Native, kw_only=True):
     max_position_embeddings: Size = 8192
     rope_theta: float | None = 500000.0
     tie_word_embeddings: bool = True
-    layer_norm_eps: float = 1e-5
+    layer_norm_eps: Epsilon = 1e-5
     logit_scale: float = 0.0625
     attention_bias: bool = False
     use_qk_norm: bool | None = False

@@ -8,6 +8,7 @@ import torch
 
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
+from cypris_workers.checkpoint.bounds import Epsilon
 from cypris_workers.checkpoint.sources import Source, joined, of_conv1d, renamed
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.mlp import Mlp
@@ -44,7 +45,7 @@ class Gpt2(Native, kw_only=True):
 
     hidden_act: str = "gelu_new"
     tie_word_embeddings: bool = True
-    layer_norm_epsilon: float = 1e-5
+    layer_norm_epsilon: Epsilon = 1e-5
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from cypris_kernels.experts import Clamp, Routing
 from cypris_proto.config import ModelConfig
-from cypris_workers.checkpoint.bounds import Factor, Size
+from cypris_workers.checkpoint.bounds import Epsilon, Factor, Size
 from cypris_workers.checkpoint.expert_sources import of_alternating_experts
 from cypris_workers.checkpoint.sources import Source
 from cypris_workers.layers.attention import Attention
@@ -24,7 +24,7 @@ class GptOss(Native, kw_only=True):
     num_key_value_heads: Size | None = 8
     head_dim: Size | None = 64
     max_position_embeddings: Size = 131072
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: Epsilon = 1e-5
     rope_theta: float | None = 150000.0
     attention_bias: bool = True
     sliding_window: Size | None = 128

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from cypris_kernels.experts import Routing
 from cypris_proto.config import ModelConfig
-from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.bounds import Epsilon, Size
 from cypris_workers.checkpoint.expert_sources import of_experts
 from cypris_workers.checkpoint.sources import Source, has_layer
 from cypris_workers.layers.experts import Mixture
@@ -18,7 +18,7 @@ class Mixtral(Mistral, kw_only=True):
     ARCHITECTURES: ClassVar[Names] = ("MixtralForCausalLM",)
     MODEL_TYPES: ClassVar[Names] = ("mixtral",)
 
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: Epsilon = 1e-5
     rope_theta: float | None = 1e6
     sliding_window: Size | None = None
     num_local_experts: Size = 8

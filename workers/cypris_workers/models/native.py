@@ -14,7 +14,7 @@ from torch import nn
 from cypris_kernels.activation import ACTIVATIONS, Activation
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.bounds import Epsilon, Size
 from cypris_workers.checkpoint.sources import Source
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.mlp import Mlp
@@ -44,7 +44,7 @@ class Native(Struct, kw_only=True):
     head_dim: Size | None = None
     hidden_act: str = "silu"
     max_position_embeddings: Size = 2048
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: bool = False
     rope_theta: float | None = None
     rope_scaling: dict[str, Any] | None = None

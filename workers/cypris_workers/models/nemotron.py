@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from cypris_kernels.norm import NormStyle
-from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.bounds import Epsilon, Size
 from cypris_workers.layers.mlp import Mlp
 from cypris_workers.layers.norm import Norm
 from cypris_workers.models.llama import Llama
@@ -18,7 +18,7 @@ class Nemotron(Llama, kw_only=True):
     hidden_act: str = "relu2"
     max_position_embeddings: Size = 4096
     partial_rotary_factor: float | None = 0.5
-    norm_eps: float = 1e-5
+    norm_eps: Epsilon = 1e-5
 
     @classmethod
     def keys_in(cls, raw: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 
 from cypris_kernels.norm import LAYER
 from cypris_proto.config import ModelConfig
-from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.bounds import Epsilon, Size
 from cypris_workers.checkpoint.sources import Source, renamed, rows_of
 from cypris_workers.layers.attention import Attention
 from cypris_workers.layers.mlp import Mlp
@@ -34,7 +34,7 @@ class Persimmon(Native, kw_only=True):
     hidden_act: str = "relu2"
     max_position_embeddings: Size = 16384
     partial_rotary_factor: float | None = 0.5
-    layer_norm_eps: float = 1e-5
+    layer_norm_eps: Epsilon = 1e-5
     qk_layernorm: bool = True
 
     @classmethod

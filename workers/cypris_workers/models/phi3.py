@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.bounds import Epsilon, Size
 from cypris_workers.checkpoint.sources import Source, joined
 from cypris_workers.models.native import Names, Native
 
@@ -15,7 +15,7 @@ class Phi3(Native, kw_only=True):
 
     max_position_embeddings: Size = 4096
     original_max_position_embeddings: Size = 4096
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: Epsilon = 1e-5
     sliding_window: Size | None = None
 
     def windows(self) -> list[int | None]:

@@ -7,7 +7,7 @@ import msgspec
 
 from cypris_proto.config import ModelConfig
 from cypris_proto.errors import StartupError
-from cypris_workers.checkpoint.bounds import Size
+from cypris_workers.checkpoint.bounds import Epsilon, Size
 from cypris_workers.models.config import DecoderConfig
 from cypris_workers.models.llama import Qwen2
 from cypris_workers.models.native import Names
@@ -20,7 +20,7 @@ class Qwen2Vl(Qwen2, kw_only=True):
     MODEL_TYPES: ClassVar[Names] = ("qwen2_vl_text", "qwen2_5_vl_text")
 
     num_key_value_heads: Size | None = 8
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: Epsilon = 1e-5
     rope_theta: float | None = 1e6
     max_window_layers: int = 80
 
