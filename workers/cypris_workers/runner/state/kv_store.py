@@ -16,6 +16,7 @@ from cypris_workers.runner.setup import Setup
 
 CACHE_TYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 LENT_BYTES = 2**30  # For unpacking weights.
+SEGMENT_BYTES = 2**21  # torch rounds to these. A tensor in the rest of one would keep `fill_out` from freeing it.
 
 
 def token_bytes(setup: Setup) -> int:
@@ -59,7 +60,9 @@ class KVStore:
         # A drafter that starts within a sliding window reads positions that it has not written.
         is_read_early = setup.host_groups and all(group.window for group in setup.host_groups)
         make = torch.zeros if is_read_early else torch.empty
-        self.memory = memory = make(shape, dtype=setup.cache_dtype, device=setup.device)
+        size = math.prod(shape)
+        spare = -size % (SEGMENT_BYTES // setup.cache_dtype.itemsize) if setup.device.type == "cuda" else 0
+        self.memory = memory = make(size + spare, dtype=setup.cache_dtype, device=setup.device)[:size].view(shape)
         self._words = memory.view(parts * len(memory), pages + 1, -1).view(torch.int32)
         self.caches = {
             layer: PagedKV(
