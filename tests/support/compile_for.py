@@ -19,7 +19,8 @@ from cypris_kernels.experts.routing import Choice, route_triton
 from cypris_kernels.experts.tiles import HOPPER_SHAPES
 from cypris_kernels.latent import LatentInputs, multiply_heads_triton, store_latents_triton
 from cypris_kernels.linear import linear_triton
-from cypris_kernels.linear.tiles import linear_tile
+from cypris_kernels.linear.persistent import persistent_linear
+from cypris_kernels.linear.tiles import PERSISTENT_TILES, linear_tile
 from cypris_kernels.lora.gpu import add_low_rank_triton
 from cypris_kernels.lora.slots import Site
 from cypris_kernels.lora.tables import adapt_embeddings_triton, replace_logits_triton
@@ -186,8 +187,10 @@ def launch_invariant():
     """Only what differs by more than a choice among the tiles above."""
     invariance.require(True)
     x, weight = torch.empty(2048, 4096, dtype=torch.bfloat16), torch.empty(4096, 4096, dtype=torch.bfloat16)
-    for tokens in (1, 200, 400, 2048):
+    for tokens in (1,) if card.current().hopper else (1, 200, 2048):
         linear_triton(x[:tokens], weight, weight[0], False)
+    for tile in PERSISTENT_TILES if card.current().hopper else ():  # A bias takes shared memory too.
+        persistent_linear(x, weight, weight[0], False, tile)
     heads = x.view(-1, 32, 128)
     multiply_heads_triton(heads, heads, weight.view(-1, 128, 128)[:32])
     step = paged_step([(1, 9), (2, 2)], 32, 8, 128, x.dtype, 64)

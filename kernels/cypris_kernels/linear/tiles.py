@@ -59,7 +59,7 @@ LARGEST_TILE = PersistentTile(128, 128, 64, 8, 4)
 # With each one's time on an H100, relative to the largest's.
 PERSISTENT_TILES = {
     LARGEST_TILE: 1.0,
-    PersistentTile(64, 128, 64, 4, 5): 0.55,
+    PersistentTile(64, 128, 64, 4, 4): 0.55,  # With a bias, a fifth stage would not fit.
     PersistentTile(64, 64, 128, 4, 4): 0.42,
     PersistentTile(64, 32, 128, 4, 6): 0.33,
 }
