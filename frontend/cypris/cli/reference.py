@@ -12,17 +12,23 @@ INTRODUCTION = """\
 
 <!-- Written by `make options-page`. To change it, change proto/cypris_proto/config/. -->
 
-`cypris run MODEL` and `cypris plan MODEL` take all of these, except those that are only for other commands.
-`cypris engine MODEL` takes run's without HTTP, and `cypris frontend` takes those from HTTP on.
-`cypris probe` takes the link and the file.
-`cypris run-batch MODEL` and `LLM(...)` take run's without HTTP, the link and those of a service, but with
-`--allowed-media-domains`. They have one replica.
+Every command below takes a configuration file, and any section that is marked as only for it.
+
+| Command | Also takes the sections |
+|---|---|
+| `cypris run MODEL`, `cypris plan MODEL` | From "Model" to "Logging" |
+| `cypris engine MODEL` | The same, without "HTTP" |
+| `cypris frontend` | From "HTTP" to "Logging" |
+| `cypris probe` | "Link between frontends and engine" |
+| `cypris run-batch MODEL`, `LLM(...)` | From "Model" to "Speculative decoding", "Replicas and restarts", and "Logging" |
+
+The last two have one replica, and take `--allowed-media-domains` too.
 
 In a flag, `_` equals `-`. A switch may be followed by `true` or `false`, and `--no-NAME` turns it off. A list is
 several words, or one JSON array.
 Each option can also be set in the environment, as `CYPRIS_` and its name in capitals: `CYPRIS_MAX_MODEL_LEN=8192`.
-A flag beats its variable, which beats the file. The exception is that the keys' `CYPRIS_` and `APHRODITE_` variables
-beat the flag.
+A flag beats its variable, which beats the file. The exception is the secret keys, whose `CYPRIS_` and `APHRODITE_`
+variables beat the flag.
 """
 RETIRED_HEADING = """\
 ## Flags of Aphrodite and vLLM
