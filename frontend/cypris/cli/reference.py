@@ -20,14 +20,14 @@ Every command below takes a configuration file, and any section that is marked a
 | `cypris engine MODEL` | The same, without "HTTP" |
 | `cypris frontend` | From "HTTP" to "Logging" |
 | `cypris probe` | "Link between frontends and engine" |
-| `cypris run-batch MODEL`, `LLM(...)` | From "Model" to "Speculative decoding", "Replicas and restarts", and "Logging" |
+| `cypris run-batch MODEL`, `LLM(...)` | From "Model" to "Speculative decoding", "Replicas and restarts" and "Logging" |
 
 The last two have one replica, and take `--allowed-media-domains` too.
 
 In a flag, `_` equals `-`. A switch may be followed by `true` or `false`, and `--no-NAME` turns it off. A list is
 several words, or one JSON array.
 Each option can also be set in the environment, as `CYPRIS_` and its name in capitals: `CYPRIS_MAX_MODEL_LEN=8192`.
-A flag beats its variable, which beats the file. The exception is the secret keys, whose `CYPRIS_` and `APHRODITE_`
+A flag beats its variable, which beats the file. The exceptions are `--api-keys` and `--admin-key`, whose
 variables beat the flag.
 """
 RETIRED_HEADING = """\
