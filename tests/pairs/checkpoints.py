@@ -87,7 +87,10 @@ def _write_drafters(folder):
 
     draft = write_tiny_model(folder / "draft", vocab_size=text.vocab_size, num_hidden_layers=1)
     is_letter = torch.isin(torch.arange(text.vocab_size), letters)
-    edit_tensors(folder / "draft", {"lm_head.weight": draft.lm_head.weight * is_letter[:, None]})
+    # A token's embedding outweighs the layer, so the guess after a letter is that letter. Replies often repeat one.
+    table = draft.get_input_embeddings().weight
+    tables = {"model.embed_tokens.weight": 50 * table, "lm_head.weight": table * is_letter[:, None]}
+    edit_tensors(folder / "draft", tables)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(folder / "plain" / name, folder / "draft")
 

@@ -59,7 +59,7 @@ With `-n 4 --dist loadgroup`, four servers run side by side.
 
 {hardware}
 """
-HARDWARE = "All of this has run on a CPU. None of it has run on several GPUs, or with real weights."
+HARDWARE = "All four suites have run on a CPU. None has run on several GPUs, or with real weights."
 
 
 def render():
