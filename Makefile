@@ -9,7 +9,7 @@ CLUSTER_FOLDER := .cluster
 # Two files at a time. torch's idle threads would otherwise spin on the cores that the other needs.
 SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: up cluster down install test test-slow test-cluster test-formats test-clients test-gpu lint docs tiles options-page features-page chart
+.PHONY: up cluster down install test test-slow test-cluster test-formats test-clients test-gpu test-sanitizer lint docs tiles options-page features-page chart
 
 up: $(INSTALLED)  ## Serve MODEL on PORT
 	@exec $(BIN)/cypris run "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -48,6 +48,11 @@ test-gpu: $(INSTALLED)  ## Kernels, models, graphs and pairs of features on a CU
 	$(BIN)/pytest -m 'not slow' --ignore-glob '*/test_cpu*' tests/kernels tests/workers tests/gpu
 	PAIRS=one-rank $(BIN)/pytest -n 4 --dist loadgroup tests/pairs/test_working.py
 	$(BIN)/pytest -n 4 --dist loadgroup tests/pairs/test_working.py
+
+# Without torch's caching, each tensor is an allocation of its own, so that a stray access is seen.
+test-sanitizer: $(INSTALLED)  ## The kernels' tests under compute-sanitizer, which comes with the CUDA toolkit
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes all --error-exitcode 1 --force-synchronization-limit 100 \
+		$(BIN)/python -m pytest -m 'not slow and not unsanitized' --ignore-glob '*/test_cpu*' tests/kernels
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -235,6 +235,7 @@ def test_the_cpu_path(kind, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.unsanitized
 def test_whatever_is_chosen_for_a_size_replays_alike_within_its_scratch(kind, half, any_card):
     router, experts = random_router("gpt_oss", 2048, half), random_experts(32, 2048, 768, half, **KINDS[kind])
     for tokens in (1, 2, 8, 32, 256, 2048):

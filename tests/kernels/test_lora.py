@@ -83,6 +83,7 @@ def test_tables(half):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("tokens", [1, 32, 2000])
+@pytest.mark.unsanitized
 def test_a_graph_of_layers_follows_the_slots_that_it_is_replayed_with(tokens, dtype, any_card):
     """Each product reads the result of the one before, so a launch that starts too early would show."""
     sites, sizes = [Site(0, 1024, (4096, 4096)), Site(2, 4096, (1024,))], [(1024, 4096), (1024, 4096), (4096, 1024)]

@@ -67,6 +67,7 @@ def test_drafts_stop_at_the_end_of_the_row(look_up):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_a_graph_follows_lengths_up_to_a_million():
     tokens = torch.randint(30, (2, 2**20 + 9), dtype=torch.int32)
     lengths, rows, counts = torch.tensor([[0, 0], [1, 0], [4, 3]], dtype=torch.int32)

@@ -225,6 +225,7 @@ def sample_with_reference(line, samplings, histories):
 
 
 @pytest.mark.parametrize("skew", [-1, 0.7])
+@pytest.mark.unsanitized
 def test_skew_raises_the_cumulative_distribution_to_a_power(skew):
     line, draws = np.array([-np.inf, 0, 1, -np.inf, 0.5, 0]), 400
     scores = sample_with_reference(line, [Sampling(skew=skew, seed=seed) for seed in range(draws)], [[0]] * draws)
@@ -234,6 +235,7 @@ def test_skew_raises_the_cumulative_distribution_to_a_power(skew):
     assert np.nansum((counts - expected) ** 2 / expected) < 16.3  # Chi-squared, 3 degrees, p = 0.001.
 
 
+@pytest.mark.unsanitized
 def test_xtcs_coin_has_its_probability_and_does_not_bend_the_draw():
     sampling, histories = Sampling(xtc_probability=0.3, skew=1e-9), [[0] * length for length in range(1, 401)]
     scores = sample_with_reference(np.log([0.09, 0.6, 0.31]), [sampling] * 400, histories)

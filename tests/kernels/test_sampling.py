@@ -94,6 +94,7 @@ def test_greedy_ties_go_to_the_first_token_and_broken_lines_to_none(pick):
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
+@pytest.mark.unsanitized
 def test_draws_follow_the_softmax(varied):
     draws, line = 2000, torch.tensor([2.0, 1.5, 1, 0.5, 0, -0.5, -1, -torch.inf])
     numbers, zeros = list(range(draws)), [0] * draws
