@@ -62,7 +62,7 @@ class SinglesPlan(NamedTuple):
 
 class WorkPlanner:
     def __init__(self, heads: Heads) -> None:
-        self.splits_contexts = not invariance.required()  # If not, no prefix is shared either.
+        self._splits_contexts = not invariance.required()
         self._prefill_tokens = attention_tile("prefill", heads).rows // heads.group
         self._shared_tokens = attention_tile("shared", heads).rows // heads.group
         self.alignment = max(
@@ -73,7 +73,7 @@ class WorkPlanner:
         self._shared_wave = self._wave * (2 if heads.cache_bytes == 1 else 1)
 
     def most_decode_items(self, sequences: int) -> int:
-        if not self.splits_contexts:
+        if not self._splits_contexts:
             return sequences + 1
         return min(sequences + self._wave * DECODE_PROGRAMS_PER_MULTIPROCESSOR, sequences * MOST_SPLITS) + 1
 
@@ -133,7 +133,7 @@ class WorkPlanner:
     def _splits(self, lengths: Ints, wanted_items: int) -> Ints:
         total = int(lengths.sum())
         fill_the_card = int(lengths.max()) * 2 * self._wave <= total  # Whole contexts, evenly enough.
-        if fill_the_card or not self.splits_contexts:
+        if fill_the_card or not self._splits_contexts:
             return np.ones_like(lengths)
         span = max(SHORTEST_SPLIT, -(-total // wanted_items))
         return np.minimum(np.maximum((lengths + span // 2) // span, 1), MOST_SPLITS)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cypris_kernels import card, invariance, tile_table
@@ -114,10 +115,8 @@ def hopper_tile(
     """None if no tile divides the matrix. Unpacking an `intricate` one takes more registers than FEW_TOKENS has."""
     rounded = next((count for count in TOKEN_COUNTS if count >= tokens), -(-tokens // GRAIN) * GRAIN)
     product = Product(rounded, outputs, columns, narrow)
-    tiles = ranked_tiles(product)
-    if measured := tile_table.measured(product.key):
-        tiles = [HopperTile(Shape(*measured[:-2]), *measured[-2:]), *tiles]
-    if not (tile := next((tile for tile in tiles if tile.sums_in_order or not invariance.required()), None)):
+    allowed = (tile for tile in _by_preference(product) if tile.sums_in_order or not invariance.required())
+    if not (tile := next(allowed, None)):
         return None
     if intricate and tile.shape == FEW_TOKENS:
         tile = tile._replace(shape=FEW_TOKENS_WITH_ROOM)
@@ -125,6 +124,12 @@ def hopper_tile(
         tile = tile._replace(shape=tile.shape._replace(stages=MOST_STAGES))
     room = card.current().shared_bytes - SPARE_SHARED_BYTES
     return tile._replace(shape=tile.shape.within(room, bits, 1 if narrow else 2))
+
+
+def _by_preference(product: Product) -> Iterator[HopperTile]:
+    if measured := tile_table.measured(product.key):
+        yield HopperTile(Shape(*measured[:-2]), *measured[-2:])
+    yield from ranked_tiles(product)
 
 
 @functools.cache
