@@ -59,3 +59,11 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     if EARLY:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Ask NVIDIA's L2 cache for the 128 bytes at each pointer. It is no read, so it may precede `await_inputs`."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1
+    )

@@ -161,6 +161,13 @@ def _rope_and_store(
     if FLOAT8 is not None:
         key_factor = tl.div_rn(1.0, tl.load(cache_scales + head - HEADS, is_key, 1.0))
         value_factor = tl.div_rn(1.0, tl.load(cache_scales + KV_HEADS + head - HEADS, is_key, 1.0))
+    if query_gain is not None:
+        place = lane
+        if GAIN_STRIDE:
+            place += tl.where(is_query, head, head - HEADS) * GAIN_STRIDE
+        normed = (in_half & is_query, cached) if GAIN_STRIDE else (in_half, in_half)
+        first_gain = _own(query_gain, key_gain, is_query, place, normed, PLUS_ONE)
+        second_gain = _own(query_gain, key_gain, is_query, apart + place, normed, PLUS_ONE)
     await_inputs(EARLY)
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + lane
@@ -172,12 +179,8 @@ def _rope_and_store(
             mean = tl.sum(first + second, 1)[:, None] / HEAD_SIZE
             first, second = tl.where(in_half, first - mean, 0.0), tl.where(in_half, second - mean, 0.0)
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_SIZE + eps)[:, None]
-        place = lane
-        if GAIN_STRIDE:
-            place += tl.where(is_query, head, head - HEADS) * GAIN_STRIDE
-        normed = (in_half & is_query, cached) if GAIN_STRIDE else (in_half, in_half)
-        first *= scale * _own(query_gain, key_gain, is_query, place, normed, PLUS_ONE)
-        second *= scale * _own(query_gain, key_gain, is_query, apart + place, normed, PLUS_ONE)
+        first *= scale * first_gain
+        second *= scale * second_gain
         if query_bias is not None:
             first += _own(query_bias, key_bias, is_query, place, normed, False)
             second += _own(query_bias, key_bias, is_query, apart + place, normed, False)

@@ -120,6 +120,17 @@ def test_a_long_context_is_split_and_merged(half):
     assert step.work.decode[0, 3] > 8
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[1], [350], [1, 64, 65, 3000], range(100, 1380, 40)], ids=str)
+@pytest.mark.parametrize(
+    ("head_size", "options"),
+    [(128, {"page_size": 64}), (120, {"window": 150, "sinks": True}), (80, {"page_size": 128, "slack": 1000})],
+)
+def test_a_few_single_tokens_alone_in_their_step(lengths, head_size, options, half):
+    """On Hopper they take the deep tile, whose first positions are prefetched."""
+    check([(1, length) for length in lengths], 32, 8, head_size, half, **options)
+
+
 def test_lengths_on_the_host_may_be_upper_bounds(half):
     check([(1, 3), (1, 70), (5, 9)], 4, 1, 128, half, page_size=64, slack=1000)
 

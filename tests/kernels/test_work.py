@@ -56,3 +56,10 @@ def test_a_few_single_tokens_alone_in_their_step_are_split_less(monkeypatch):
     planner, tokens = WorkPlanner(HEADS[0]), np.arange(32, dtype=np.int32)
     alone, mixed = (planner.plan_singles(tokens, tokens, 300 + 55 * tokens, [], beside_runs=runs) for runs in (0, 1))
     assert len(alone.decode) == 32 and len(mixed.decode) > 48
+
+
+@pytest.mark.parametrize(("length", "splits"), [(1, 1), (320, 1), (350, 3), (1100, 9), (16000, 16)])
+def test_a_lone_context_is_split_once_that_pays_for_the_merge(length, splits, monkeypatch):
+    monkeypatch.setattr(card, "current", lambda: H100)
+    token = np.zeros(1, np.int32)
+    assert len(WorkPlanner(HEADS[0]).plan_singles(token, token, token + length, []).decode) == splits

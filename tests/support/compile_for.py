@@ -207,6 +207,8 @@ def launch_everything():
     launch_attention(4, 2, 128, torch.float32, 64)
     launch_attention(32, 8, 128, half, 64, float8=torch.float8_e4m3fn)
     launch_attention(8, 4, 256, torch.float32, 64, float8=torch.float8_e5m2)
+    alone = paged_step([(1, 400)], 32, 8, 128, half, 64)  # The deep tile, where one is measured.
+    paged_attention_triton(alone.queries, 0.1, alone.tokens, alone.cache, alone.work)
     launch_encoder(12, 12, 32, torch.float16)
     launch_encoder(12, 12, 64, torch.float32)
     launch_encoder(8, 4, 256, half, window=1024, float8=torch.float8_e4m3fn)

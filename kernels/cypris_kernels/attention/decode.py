@@ -18,10 +18,11 @@ from cypris_kernels.attention.flash import (
     head_scales,
     heads_of,
     load_queries,
+    prefetch_tile,
     store_heads,
     with_sinks,
 )
-from cypris_kernels.attention.tiles import Heads, Tile, attention_tile, deep_decode_tile
+from cypris_kernels.attention.tiles import Heads, attention_tile, deep_decode_tile
 from cypris_kernels.attention.work import Work
 from cypris_kernels.card import await_inputs
 from cypris_kernels.paged import PagedKV, Scoring, Tokens
@@ -35,7 +36,8 @@ def decode_attention(
 ) -> None:
     heads = heads_of(queries, cache)
     padded_group = triton.next_power_of_2(heads.group)
-    tile, most_programs = _tile_and_programs(heads, len(queries), work)
+    deep = None if work.shared or work.prefill is not None else deep_decode_tile(heads, len(queries))
+    most_programs = len(queries) + heads.wave if deep else _most_programs(heads, work)
     _decode[(heads.groups, min(len(work.decode), most_programs))](
         out,
         *parts,
@@ -47,19 +49,16 @@ def decode_attention(
         scoring.sinks,
         BLOCK_GROUP=padded_group,
         BLOCK_SPLITS=max(1, MERGED_ELEMENTS // (padded_group * heads.padded_size)),
-        **common_arguments(scoring, cache, heads, tile),
+        PREFETCHES=bool(deep) and card.current().hopper and not heads.rotary,
+        **common_arguments(scoring, cache, heads, deep or attention_tile("decode", heads)),
     )
 
 
-def _tile_and_programs(heads: Heads, tokens: int, work: Work) -> tuple[Tile, int]:
+def _most_programs(heads: Heads, work: Work) -> int:
     """Idle programs are not free. With more items than programs, those take several each, which balances less well."""
-    tile = attention_tile("decode", heads)
     if work.prefill is not None:  # Any number of the tokens may be single.
-        return tile, card.current().multiprocessors * PROGRAMS_BESIDE_RUNS // heads.groups + 1
-    if not work.shared and (deep := deep_decode_tile(heads, tokens)):
-        # With fewer, the next kernel should find room to start beside this one.
-        return deep if 2 * tokens > heads.wave else tile, tokens + heads.wave
-    return tile, len(work.decode)
+        return card.current().multiprocessors * PROGRAMS_BESIDE_RUNS // heads.groups + 1
+    return len(work.decode)
 
 
 @triton.jit(do_not_specialize=["last_item", "table_stride", "cache_scales", "sinks"])
@@ -82,6 +81,7 @@ def _decode(
     LAYOUT: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
+    PREFETCHES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = LAYOUT.GROUP
@@ -90,6 +90,10 @@ def _decode(
     kv_head, item = tl.program_id(0), tl.program_id(1)
     token, row, split, splits, shared, first_slot, slots, position = _read_item(items, item, positions)
     scale, gain = head_scales(scale, cache_scales, kv_head, LAYOUT)
+    if PREFETCHES and splits > 0:
+        earliest, start, end = _span(position, split, splits, shared, LAYOUT)
+        context = Context(keys, values, kv_head, page_table + row * table_stride, earliest, scale)
+        prefetch_tile(context, start, end, LAYOUT)
     await_inputs(EARLY)
     while splits > 0:
         earliest, start, end = _span(position, split, splits, shared, LAYOUT)

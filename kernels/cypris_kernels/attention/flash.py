@@ -17,6 +17,7 @@ from torch import Tensor
 
 from cypris_kernels import card, invariance
 from cypris_kernels.attention.tiles import Heads, Tile
+from cypris_kernels.card import prefetch
 from cypris_kernels.float8 import Float8, float8_of, widen, widening_factor
 from cypris_kernels.paged import PagedKV, Scoring
 
@@ -239,6 +240,22 @@ def attend(
     if FLOAT8 is not None:
         total = tl.interleave(total[0], total[1])
     return Softmax(total, mass, peak)
+
+
+@triton.jit
+def prefetch_tile(context: Context, start: tl.tensor, end: tl.tensor, LAYOUT: tl.constexpr) -> None:
+    """The first that `attend` would read. Not for a latent cache, nor for descriptors."""
+    PACKED: tl.constexpr = 1 if LAYOUT.FLOAT8 is None else 2
+    WIDTH: tl.constexpr = LAYOUT.HEAD_SIZE // PACKED
+    APART: tl.constexpr = min(1024 // context.k.dtype.element_ty.primitive_bitwidth, LAYOUT.BLOCK_D // PACKED)
+    if start < end:
+        positions = tl.minimum(tl.maximum(start + tl.arange(0, LAYOUT.BLOCK_N), context.earliest), end - 1)
+        page = tl.load(context.pages + positions // LAYOUT.PAGE)
+        lines = _first_line(page, context.kv_head, LAYOUT) + positions % LAYOUT.PAGE
+        lanes = tl.minimum(APART * tl.arange(0, LAYOUT.BLOCK_D // PACKED // APART), WIDTH - 1)
+        offsets = lines.to(tl.int64)[:, None] * WIDTH + lanes[None, :]
+        prefetch(context.k + offsets)
+        prefetch(context.v + offsets)
 
 
 @triton.jit

@@ -28,6 +28,8 @@ MEMBER_FIELDS = 2  # token, first slot
 
 DECODE_PROGRAMS_PER_MULTIPROCESSOR = 4
 SHORTEST_SPLIT = 256  # Positions. Below this, merging costs more than splitting saves.
+SHORTEST_DEEP_SPLIT = 128  # The same, for programs that each have a multiprocessor to themselves.
+LONGEST_UNSPLIT = 320  # The first split brings the merge, which takes as long as some 200 positions.
 MOST_SPLITS = 32
 LEAST_SAVING = 8192  # Positions that sharing must save reading, to pay for its kernel and its merges.
 
@@ -111,8 +113,10 @@ class WorkPlanner:
             skipped[members], shared_splits[members] = length, max(1, length // span)
 
         own = lengths - skipped
-        is_deep = not (beside_runs or tiles) and self._deep_tile(len(tokens))
-        splits = self._splits(own, self._wave * (1 if is_deep else DECODE_PROGRAMS_PER_MULTIPROCESSOR))
+        if not (beside_runs or tiles) and self._deep_tile(len(tokens)):
+            splits = self._splits(own, self._wave, SHORTEST_DEEP_SPLIT)
+        else:
+            splits = self._splits(own, self._wave * DECODE_PROGRAMS_PER_MULTIPROCESSOR, SHORTEST_SPLIT)
         slots = splits + shared_splits
         first_slots = slots.cumsum() - slots
         owner, split = _spread(splits, np.argsort(-own // splits, kind="stable"))
@@ -130,12 +134,12 @@ class WorkPlanner:
         order = np.concatenate([members for members, _ in tiles])
         return SinglesPlan(decode, np.array(shared, np.int32), np.array([tokens[order], first_slots[order]]).T)
 
-    def _splits(self, lengths: Ints, wanted_items: int) -> Ints:
-        total = int(lengths.sum())
-        fill_the_card = int(lengths.max()) * 2 * self._wave <= total  # Whole contexts, evenly enough.
-        if fill_the_card or not self._splits_contexts:
+    def _splits(self, lengths: Ints, wanted_items: int, shortest: int) -> Ints:
+        total, longest = int(lengths.sum()), int(lengths.max())
+        fill_the_card = longest * 2 * self._wave <= total  # Whole contexts, evenly enough.
+        if fill_the_card or longest <= LONGEST_UNSPLIT or not self._splits_contexts:
             return np.ones_like(lengths)
-        span = max(SHORTEST_SPLIT, -(-total // wanted_items))
+        span = max(shortest, -(-total // wanted_items))
         return np.minimum(np.maximum((lengths + span // 2) // span, 1), MOST_SPLITS)
 
 
