@@ -2,6 +2,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 2242
 ARGS ?=
 PYTHON ?= python3
+SANITIZED ?= tests/kernels
+JOBS ?= 2
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
@@ -50,9 +52,11 @@ test-gpu: $(INSTALLED)  ## Kernels, models, graphs and pairs of features on a CU
 	$(BIN)/pytest -n 4 --dist loadgroup tests/pairs/test_working.py
 
 # Without torch's caching, each tensor is an allocation of its own, so that a stray access is seen.
+# A sanitized process keeps some 300 MB of the card for each test that it has run, so it gets only 20.
 test-sanitizer: $(INSTALLED)  ## The kernels' tests under compute-sanitizer, which comes with the CUDA toolkit
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes all --error-exitcode 1 --force-synchronization-limit 100 \
-		$(BIN)/python -m pytest -m 'not slow and not unsanitized' --ignore-glob '*/test_cpu*' tests/kernels
+	listed=$$($(BIN)/pytest --collect-only -q -m 'not slow and not unsanitized' --ignore-glob '*/test_cpu*' $(SANITIZED)) && \
+	printf '%s\n' "$$listed" | grep '^tests/.*::' | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -d '\n' -n 20 -P $(JOBS) \
+		compute-sanitizer --target-processes all --error-exitcode 1 --force-synchronization-limit 100 $(BIN)/python -m pytest -q
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
