@@ -352,8 +352,16 @@ def test_what_is_not_implemented_is_refused_by_name(settings, cause, tmp_path):
         open_loader(tmp_path)
 
 
-@pytest.mark.parametrize(("settings", "options"), [(GPTQ, {}), (None, {"quantization": "fp8"})])
-def test_dummy_weights_are_never_taken_for_quantized_ones(settings, options, tmp_path):
-    write_quantized(tmp_path, {}, settings)
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ({"quantization_config": GPTQ}, {}),
+        ({"compression_config": {"config_groups": {"group_0": {"weights": {"num_bits": 4}}}}}, {}),
+        ({}, {"quantization": "fp8"}),
+    ],
+)
+def test_dummy_weights_are_never_taken_for_quantized_ones(config, options, tmp_path):
+    write_quantized(tmp_path, {}, None)
+    edit_json(tmp_path / "config.json", **config)
     with pytest.raises(StartupError, match="dummy draws only unquantized"):
         load(tmp_path, load_format="dummy", **options)

@@ -20,7 +20,9 @@ from cypris_workers.remarks import remarks
 
 
 def check_drawable(checkpoint: Checkpoint, options: ModelConfig) -> None:
-    if _hint_of(options) or checkpoint.config.get("quantization_config"):
+    legacy = checkpoint.config.get("compression_config")  # Without groups, it describes sparsity alone.
+    is_compressed = isinstance(legacy, dict) and legacy.get("config_groups")
+    if _hint_of(options) or checkpoint.config.get("quantization_config") or is_compressed:
         raise StartupError(
             "--load-format dummy draws only unquantized weights: `cypris bench` writes random quantized ones"
         )
