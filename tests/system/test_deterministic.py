@@ -14,11 +14,16 @@ STORY = "The lighthouse keeper climbed the hundred and twelve steps every evenin
 TEXTS = [STORY * 3, "Once", STORY + "One night", "3 facts about old maps:", "def fibonacci(n):"]
 
 
-def assert_company_changes_nothing(server, prompts):
-    """The first crowd's prompts are cut at other places than the lone ones. The second finds them in the cache."""
+def assert_company_changes_nothing(server, prompts, patterns=()):
+    """The first crowd's prompts are cut at other places than the lone ones. The second finds them in the cache.
+
+    The first prompts' replies are held to the `patterns`.
+    """
 
     def ask(index, salt):
         sampling = {"temperature": index % 2, "seed": index, "logprobs": 1 + 4 * index, "ignore_eos": True}
+        if index < len(patterns):
+            sampling |= {"guided_regex": patterns[index], "ignore_eos": False}
         reply = server.complete(prompts[index], max_tokens=12, cache_salt=salt, **sampling)
         return reply.choices[0], reply.usage.prompt_tokens_details.cached_tokens
 
@@ -29,11 +34,13 @@ def assert_company_changes_nothing(server, prompts):
             together, cached = zip(*pool.map(lambda index: ask(index, "together"), indices), strict=True)
             assert list(together) == alone
     assert cached[0] >= 48
+    return alone
 
 
 def test_a_real_model():
     with Server("run", SMOL, "--deterministic", "--max-num-batched-tokens", 40) as server:
-        assert_company_changes_nothing(server, TEXTS)
+        greedy, drawn, *_ = assert_company_changes_nothing(server, TEXTS, ["[0-9]{20}", "[A-Z ]{200}"])
+    assert greedy.text.isdigit() and drawn.text.isupper()
 
 
 def test_three_ranks(tmp_path):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from cypris_kernels import cpu, invariance
@@ -92,6 +93,16 @@ def test_no_circumstance_changes_a_bit(case, tmp_path):
 def test_without_the_flag_they_do(tmp_path):
     family, changes, _, options = CASES["dense"]
     assert Circumstances(start(write(tmp_path, family, changes), **options, deterministic=False)).differences()
+
+
+def test_pages_from_the_swap_space_change_no_bit(tmp_path):
+    """The second prompt pushes nearly all pages of the first off the device."""
+    family, changes, _, options = CASES["dense"]
+    sizes = replace(SIZES, pages=41, host_pages=80)
+    engine = LocalEngine(write(tmp_path, family, changes), sizes, deterministic=True, **options)
+    spec = replace(LONG, sampling=replace(LONG.sampling, prompt_logprobs=None))
+    first, _, again = (engine.serve([own])[0] for own in (spec, replace(spec, tokens=spec.tokens[::-1]), spec))
+    assert again.cached_tokens == 528 and first_difference(again, first) is None
 
 
 def test_adapters_and_the_base_model_beside_one_another(tmp_path):
