@@ -1,7 +1,6 @@
 """Compiles kernels side by side, which shortens a first start."""
 
 import contextlib
-import gc
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 import triton
 from triton.runtime.jit import JITFunction, KernelInterface
+
+from cypris_kernels.garbage import no_collections
 
 MOST_THREADS = 8  # Part of a compilation is Python, so more gain little.
 
@@ -36,13 +37,12 @@ def compiling_only() -> Iterator[None]:
         threads, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)
     ) as pool:
         launching, KernelInterface.__getitem__ = KernelInterface.__getitem__, launcher
-        gc.disable()  # In some releases of Python, a collection breaks `ast.parse` when several threads call it.
         try:
-            with triton.AsyncCompileMode(pool):
+            # In some releases of Python, a collection breaks `ast.parse` when several threads call it.
+            with no_collections(), triton.AsyncCompileMode(pool):
                 yield
         finally:
             KernelInterface.__getitem__ = launching
-            gc.enable()
         compiled = {kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel for kernel in asked.values()}
         build_launcher = triton.runtime.driver.active.launcher_cls  # With the C compiler, into Triton's cache.
         list(pool.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), compiled))

@@ -23,6 +23,7 @@ from cypris_kernels.experts.reference import mix_chosen_reference, mix_experts_r
 from cypris_kernels.experts.routing import Choice, route_triton
 from cypris_kernels.experts.tiles import HOPPER_SHAPES, Tile, hopper_shape
 from cypris_kernels.experts.vector import multiply_pairs
+from cypris_kernels.garbage import no_collections
 from cypris_kernels.linear import linear_reference
 from cypris_kernels.linear.epilogue import arrivals_on
 from cypris_kernels.packed.reference import packed_linear_reference
@@ -241,7 +242,7 @@ def test_whatever_is_chosen_for_a_size_replays_alike_within_its_scratch(kind, ha
     for tokens in (1, 2, 8, 32, 256, 2048):
         x, graph = torch.randn(tokens, 2048).to(half), torch.cuda.CUDAGraph()
         mix_experts(x, router, experts)
-        with torch.cuda.graph(graph):
+        with no_collections(), torch.cuda.graph(graph):
             replayed = mix_experts(x, router, experts)
         x.normal_()
         torch.cuda.reset_peak_memory_stats()

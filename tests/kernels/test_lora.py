@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from cypris_kernels.garbage import no_collections
 from cypris_kernels.linear import linear
 from cypris_kernels.lora.gpu import add_low_rank_triton
 from cypris_kernels.lora.reference import adapt_embeddings_reference, add_low_rank_reference, replace_logits_reference
@@ -99,7 +100,7 @@ def test_a_graph_of_layers_follows_the_slots_that_it_is_replayed_with(tokens, dt
         return results
 
     run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with no_collections(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = run()
     for _ in range(5):
         first.normal_(0, 0.5), token_slots.random_(9), graph.replay()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cypris_kernels import ngram
+from cypris_kernels.garbage import no_collections
 from cypris_kernels.ngram import look_up_drafts_cpu, look_up_drafts_triton
 
 
@@ -72,7 +73,7 @@ def test_a_graph_follows_lengths_up_to_a_million():
     tokens = torch.randint(30, (2, 2**20 + 9), dtype=torch.int32)
     lengths, rows, counts = torch.tensor([[0, 0], [1, 0], [4, 3]], dtype=torch.int32)
     look_up_drafts_triton(tokens, lengths, rows, counts, 2, 8, 4)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with no_collections(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         look_up_drafts_triton(tokens, lengths, rows, counts, 2, 8, 4)
     for length in (4000, 2**17, 2**20):
         lengths.fill_(length)

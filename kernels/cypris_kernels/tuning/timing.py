@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from cypris_kernels.garbage import no_collections
+
 REPEATS = 5
 COLD_BYTES = 400e6  # Operands rotate through this much memory, so that the L2 cache does not hold them.
 
@@ -23,7 +25,7 @@ def microseconds(launches: list[Callable[[], object]]) -> float:
     """The median time of one launch."""
     launches[0]()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(_capture_stream()):
+    with no_collections(), torch.cuda.stream(_capture_stream()):
         graph.capture_begin()
         for launch in launches:
             launch()

@@ -1,13 +1,12 @@
 """Finds a tensor of the checkpoint for each one of a whole model's, from their headers."""
 
-import gc
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
 
+from cypris_kernels.garbage import no_collections
 from cypris_proto.errors import StartupError
 from cypris_workers.checkpoint.base import Checkpoint, Shapes, Weights
 from cypris_workers.checkpoint.sources import Source, unpacked
@@ -67,17 +66,8 @@ class Whole:
         }
 
 
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """Experts' headers make a million objects and no garbage. Walking them again and again would double the time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-@_no_collections()
+# Experts' headers make a million objects and no garbage. Walking them again and again would double the time.
+@no_collections()
 def match_weights(
     checkpoint: Checkpoint, whole: Whole, side_weights: Callable[[], Weights] = dict
 ) -> tuple[Whole, Matched]:

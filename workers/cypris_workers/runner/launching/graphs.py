@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from cypris_kernels.garbage import no_collections
+
 Shape = TypeVar("Shape", bound=Hashable)
 Job = tuple[Callable[[Any], None], Hashable]  # A function, and a shape to call it with.
 
@@ -36,7 +38,7 @@ class Graphs:
         pool, stream = self._pool_and_stream
         graph = torch.cuda.CUDAGraph()
         # torch.cuda.graph() would also synchronize and empty the caches, for each of dozens of graphs.
-        with torch.cuda.stream(stream):
+        with no_collections(), torch.cuda.stream(stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog goes on polling events.
             function(shape)
             graph.capture_end()
