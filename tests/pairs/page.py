@@ -59,8 +59,8 @@ With `-n 4 --dist loadgroup`, four servers run side by side.
 
 {hardware}
 """
-HARDWARE = """All four suites have run on a CPU, `covering` on an H100, and `one-rank` on an H200. None has run on
-several GPUs or real weights."""
+HARDWARE = """All four suites have run on a CPU, `covering` on an H100 and an H200, and `one-rank` on an H200.
+None has run on several GPUs or real weights."""
 
 
 def render():
